@@ -1,0 +1,74 @@
+# make demo | test | test-full | lint | build. Each installs what it needs first.
+VENV ?= .venv
+DEPS ?= .deps
+JOBS ?= $(shell nproc)
+# More options for CMake, such as -DWOQ_BUILD_TESTS=OFF.
+CMAKE_FLAGS ?=
+
+PYTHON := $(abspath $(VENV))/bin/python
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+# An environment that is given from outside gets no woqgemm: it runs the checkout's.
+export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+SOURCES = $(shell find csrc templates test benchmarks examples -name '*.h' -o -name '*.cpp')
+
+.DEFAULT_GOAL := build
+.PHONY: venv configure build test-build test test-full lint format demo clean
+.NOTPARALLEL:
+
+$(PYTHON):
+	scripts/system-packages.sh g++ python3-venv
+	python3 -m venv $(VENV)
+
+venv: $(PYTHON)
+	@$(PYTHON) scripts/python-packages.py $(if $(filter file,$(origin VENV)),--link) models
+
+configure: venv
+	@scripts/system-packages.sh g++
+	@cmake -S . -B build -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+	  -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DPython_EXECUTABLE=$(PYTHON) -DWOQ_BUILD_TORCH=ON \
+	  $(CMAKE_FLAGS)
+
+# Leaves the operator library and libwoq_core.a in python/woqgemm/.
+build: configure
+	cmake --build build -j $(JOBS) --target woqgemm_ops
+	@cmake --install build --prefix python --component python
+
+.PHONY: test-packages
+test-packages: venv
+	@scripts/system-packages.sh g++ libgtest-dev libbenchmark-dev libxbyak-dev libdnnl-dev
+	@$(PYTHON) scripts/python-packages.py test
+
+test-build: test-packages build
+	@cmake -B build -S . --log-level=WARNING -DWOQ_BUILD_TESTS=ON -DWOQ_BUILD_BENCHMARKS=ON
+	cmake --build build -j $(JOBS)
+
+test:: test-build
+	ctest --test-dir build --output-on-failure -j $(JOBS)
+	$(PYTHON) -m pytest -q
+
+test-full:: test
+	$(PYTHON) -m pytest -q -m slow
+
+lint: test-build
+	@$(PYTHON) scripts/python-packages.py lint
+	ruff check .
+	ruff format --check .
+	@clang-format --dry-run --Werror $(SOURCES)
+	mypy
+	$(PYTHON) scripts/tidy.py build --jobs $(JOBS)
+
+format: venv
+	@$(PYTHON) scripts/python-packages.py lint
+	ruff check --fix-only .
+	ruff format .
+	@clang-format -i $(SOURCES)
+
+demo: build
+	$(PYTHON) examples/demo.py
+
+clean:
+	rm -rf build build-wheel dist python/woqgemm/*.so python/woqgemm/*.a
+
+-include benchmarks/*.mk test/*/*.mk

@@ -1,0 +1,1 @@
+"""The `woqgemm` command: each module here but `main` is one subcommand."""
