@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from woqgemm import ops
-from woqgemm.weights import PackedWeight, QuantizedWeight, require_type
+from woqgemm.weights import PackedWeight, QuantizedWeight, require_type, require_weight
 
 
 def woq_linear(
@@ -44,17 +44,9 @@ def woq_linear(
 def _layout(w: QuantizedWeight | PackedWeight, bias: Tensor | None) -> tuple[Any, ...]:
     if isinstance(w, PackedWeight):
         return w.data, bias, w.format, w.group_size or 0, w.in_features, w.out_features
-    _check_weight(w)
+    require_weight(w)
     tensors = (w.codes, w.scales, w.zeros, w.offsets, w.g_idx)
     return (*tensors, bias, w.format, w.group_size or 0, w.in_features)
-
-
-def _check_weight(weight: object) -> None:
-    if not isinstance(weight, QuantizedWeight | PackedWeight):
-        raise TypeError(
-            f"weight has type {type(weight).__name__}; it must be QuantizedWeight or PackedWeight, "
-            "such as woqgemm.quantize(weight, 'int8')"
-        )
 
 
 def _check_options(precision: object, out_dtype: object, batch_invariant: object) -> None:
@@ -73,7 +65,7 @@ def explain(
     batch_invariant: bool = False,
 ) -> str:
     """Returns the plan for an x of `m` rows of `dtype`, and why it was chosen."""
-    _check_weight(weight)
+    require_weight(weight)
     require_type("m", m, int)
     require_type("dtype", dtype, torch.dtype)
     _check_options(precision, out_dtype, batch_invariant)

@@ -19,6 +19,14 @@ def require_type(name: str, value: object, kind: type, *, optional: bool = False
         raise TypeError(f"{name} has type {type(value).__name__}; it must be {wanted}")
 
 
+def require_weight(weight: object) -> None:
+    if not isinstance(weight, QuantizedWeight | PackedWeight):
+        raise TypeError(
+            f"weight has type {type(weight).__name__}; it must be QuantizedWeight or PackedWeight, "
+            "such as woqgemm.quantize(weight, 'int8')"
+        )
+
+
 def _as_tensor(name: str, value: Any, codes: Tensor) -> Tensor:
     if isinstance(value, int | float):
         return torch.tensor(value, dtype=torch.float32, device=codes.device)

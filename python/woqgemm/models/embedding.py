@@ -1,0 +1,53 @@
+"""An embedding that looks its rows up in the packed weight of the linear layer it is tied to."""
+
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+
+from woqgemm.models.linear import WeightInfo, WoqLinear
+
+
+class WoqEmbedding(nn.Embedding):
+    """Holds no weight: `linear` does, and only `linear` is in a `state_dict`."""
+
+    linear: WoqLinear
+
+    def __init__(self, linear: WoqLinear) -> None:
+        nn.Module.__init__(self)
+        self.num_embeddings, self.embedding_dim = linear.out_features, linear.in_features
+        self.padding_idx = self.max_norm = None
+        self.norm_type, self.scale_grad_by_freq, self.sparse = 2.0, False, False
+        self.__dict__["linear"] = linear  # not a child, which would be saved twice
+
+    @property
+    def weight(self) -> WeightInfo:  # type: ignore[override]
+        return self.linear.weight
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.linear.packed_weight.dequantize(rows=input, dtype=self.linear.dtype)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # A class that _tied_class made cannot be found by name, but the one it came from can.
+        original = nn.Embedding if type(self) is WoqEmbedding else type(self).__bases__[0]
+        return _new_tied, (original,), self.__getstate__()
+
+
+@functools.cache
+def _tied_class(original: type) -> type:
+    """Puts WoqEmbedding under a subclass, whose `super().forward()` then reads packed rows."""
+    if original is nn.Embedding:
+        return WoqEmbedding
+    return type(f"Woq{original.__name__}", (original, WoqEmbedding), {})
+
+
+def _new_tied(original: type) -> Any:
+    return object.__new__(_tied_class(original))
+
+
+def tie_embedding(embedding: nn.Embedding, linear: WoqLinear) -> WoqEmbedding:
+    """Returns a module that acts as `embedding` does, scaling included, on `linear`'s weight."""
+    tied: WoqEmbedding = _new_tied(type(embedding))
+    tied.__dict__.update(embedding.__dict__, linear=linear)
+    tied._parameters = {name: p for name, p in embedding._parameters.items() if name != "weight"}
+    return tied
