@@ -1,0 +1,51 @@
+"""Writes the library's kernels, and the list of them that CMake reads."""
+
+import argparse
+from pathlib import Path
+
+from .engines import ENGINES, ISA_NAMES, ISAS, Isa
+from .formats import FORMATS
+from .render import render, render_engine
+
+
+def library_sources(x86: bool) -> dict[str, tuple[str, Isa | None]]:
+    """The text of each file, and the ISA that it is compiled for."""
+    isas = [isa for isa in ISAS.values() if x86 or not isa.features]
+    engines = [engine for engine in ENGINES if engine.isa in isas]
+    tables = render(
+        "units/tables.h.jinja", formats=FORMATS.values(), isa_names=ISA_NAMES, engines=ENGINES
+    )
+    sources: dict[str, tuple[str, Isa | None]] = {
+        "tables.h": (tables, None),
+        "registry.cpp": (render("units/registry.cpp.jinja", isas=isas, engines=engines), None),
+    }
+    for isa in isas:
+        if isa.data_isa == isa.name:
+            sources[f"{isa.name}_data.cpp"] = (render("units/data.cpp.jinja", isa=isa), isa)
+    for engine in engines:
+        text = render_engine(engine, f"woq::kernel::{engine.name}")
+        sources[f"{engine.name}.cpp"] = (text, engine.isa)
+    return sources
+
+
+def _write_if_changed(path: Path, text: str) -> None:
+    if not path.is_file() or path.read_text(encoding="utf-8") != text:
+        path.write_text(text, encoding="utf-8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--x86", action="store_true", help="add the x86-64 engines")
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    lines = []
+    for name, (text, isa) in library_sources(args.x86).items():
+        _write_if_changed(args.out / name, text)
+        flags = " ".join(isa.compile_flags) if isa else ""
+        lines.append(f"woq_add_generated({name} {flags})\n")
+    _write_if_changed(args.out / "sources.cmake", "".join(lines))
+
+
+if __name__ == "__main__":
+    main()

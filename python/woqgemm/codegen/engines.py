@@ -1,0 +1,110 @@
+"""The instruction sets and arithmetics, and the engines that pair them."""
+
+from dataclasses import dataclass
+
+from .formats import FORMATS, Format
+
+# In the order of woq::Isa. WOQGEMM_ISA allows the one that it names and those before it.
+ISA_NAMES = ("portable", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx")
+
+
+@dataclass(frozen=True)
+class Isa:
+    name: str
+    lanes: int  # 32-bit lanes in a vector
+    registers: int
+    vocabulary: tuple[str, ...]  # files in templates/isa/
+    data_isa: str  # whose packers, stores and reductions it uses
+    features: tuple[str, ...] = ()  # as the compiler's -m flags spell them
+    vnni: bool = False
+
+    @property
+    def id(self) -> int:
+        return ISA_NAMES.index(self.name)
+
+    @property
+    def compile_flags(self) -> list[str]:
+        return ["-ffp-contract=off", *(f"-m{feature}" for feature in self.features)]
+
+    @property
+    def system_headers(self) -> list[str]:
+        return ["immintrin.h"] if self.features else []
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    name: str
+    id: int  # woq::Arithmetic
+    value_bytes: int  # of converted x, and of dequantized B
+    unit: str  # the members of a format's Codes that describe its operands
+    bias: str | None = None
+
+
+FP32 = Arithmetic("fp32", 0, 4, "kFp32Unit")
+INT16 = Arithmetic("int16", 1, 2, "kIntegerUnit", "kInt16Bias")
+INT8 = Arithmetic("int8", 2, 1, "kIntegerUnit", "kUint8Bias")
+
+
+@dataclass(frozen=True)
+class Engine:
+    isa: Isa
+    arithmetic: Arithmetic
+    formats: tuple[str, ...]
+    products_per_cycle: int  # sustained by one core; it ranks the engines
+    mr: int  # the tile of the L1-buffer kernel
+    nr: int
+    register_panels: tuple[int, ...]  # of the few-row kernel's tiles, for 1, 2, ... rows
+    register_rows: int  # the most rows for which the few-row kernel is the faster
+    max_block: int = 128  # values of x that share a scale
+    min_rows: int = 1
+    unit: str = "vector_engine"  # the file in templates/units/ that joins its stages
+
+    @property
+    def name(self) -> str:
+        return f"{self.isa.name}_{self.arithmetic.name}"
+
+    @property
+    def format_rows(self) -> list[Format]:
+        return [FORMATS[name] for name in self.formats]
+
+    @property
+    def format_mask(self) -> int:
+        return sum(1 << row.id for row in self.format_rows)
+
+    @property
+    def register_nr(self) -> int:
+        return 16 * max(self.register_panels, default=0)
+
+
+_PORTABLE = Isa("portable", 4, 16, ("portable",), "portable")
+_AVX2 = Isa("avx2", 8, 16, ("avx2",), "avx2", ("avx2", "fma", "f16c"))
+
+ISAS = {isa.name: isa for isa in (_PORTABLE, _AVX2)}
+
+_ALL = tuple(FORMATS)
+_INTEGER = ("int8", "int4", "mxfp4")
+# Without VNNI, 8-bit codes would saturate vpmaddubsw, and what avoids that is no faster than int16.
+_NIBBLES = ("int4", "mxfp4")
+
+# AVX2 tiles: 6 x 2 accumulators + 2 B + 1 A + 1 product = 16 registers. Few-row tiles keep 8
+# accumulators, which leaves room for codes and masks.
+ENGINES = (
+    Engine(_PORTABLE, FP32, _ALL, 4, 3, 16, (1, 1), 2),
+    Engine(_AVX2, FP32, _ALL, 15, 6, 16, (4, 2, 1, 1), 4),
+    Engine(_AVX2, INT16, _INTEGER, 22, 6, 16, (4, 2, 1, 1), 8),
+    Engine(_AVX2, INT8, _NIBBLES, 36, 6, 16, (4, 2, 1, 1), 8, max_block=32),
+)
+
+
+def engine_for(isa: str, arithmetic: str, format: str) -> Engine:
+    """The engine with these names. The error lists those that take the format."""
+    if format not in FORMATS:
+        raise ValueError(f"format is {format!r}; it must be one of {', '.join(FORMATS)}")
+    able = [engine for engine in ENGINES if format in engine.formats]
+    for engine in able:
+        if (engine.isa.name, engine.arithmetic.name) == (isa, arithmetic):
+            return engine
+    names = ", ".join(f"{engine.isa.name} {engine.arithmetic.name}" for engine in able)
+    raise ValueError(
+        f"{format} has no engine with isa {isa!r} and arithmetic {arithmetic!r}; it has {names}"
+    )

@@ -1,0 +1,147 @@
+// The kernel contract: what the runtime hands to a micro-kernel, and the table in which an engine
+// (an ISA and an arithmetic) offers its stages. Generated code is built against this text, so a
+// change to a structure raises kContractVersion.
+//
+// A stage never allocates, schedules, throws or keeps state, and needs no alignment of B.
+#ifndef WOQ_CONTRACT_H_
+#define WOQ_CONTRACT_H_
+
+#include <cstddef>
+#include <cstdint>
+
+namespace woq::kernel {
+
+inline constexpr int32_t kContractVersion = 1;
+
+inline constexpr int kPanel = 16;      // columns: one 32-bit word of each fills a cache line
+inline constexpr int kLineBytes = 64;  // one row of a panel
+inline constexpr int kStep = 16;       // depths are multiples of this; x is padded with zeros
+// 128 products of an int16 and a code less its zero point (at most 383) stay within an int32.
+inline constexpr int kMaxBlock = 128;
+
+// A block is a run of k that has one scale in x and one in W. Its products are summed from zero,
+// scaled, and added to C; blocks are taken in order of k. This describes one block of one row.
+struct XBlock {
+  float scale;    // turns a sum of products into fp32
+  int32_t start;  // the accumulator's first value, which cancels MultiplyStages::bias
+  int32_t sum;    // of the integer values, for zero points
+  float total;    // of the real values, for offsets
+};
+
+// A value of x that its block cannot hold. The block has zero in its place.
+struct Outlier {
+  int32_t k;
+  float value;
+};
+
+// Converted x. Within each 8 values, k is in the order in which the format decodes it.
+struct ATile {
+  const std::byte* values;
+  int64_t lda;  // bytes between rows
+  const XBlock* blocks;
+  int64_t ld_blocks;  // blocks between rows
+};
+
+// The parameters of W, in fp32. Those of panel p, block b and column j < kPanel are at
+// p * panel_stride + (b >> shift) * span_stride + j. With one group a row, span_stride is 0.
+struct GroupTile {
+  const float* scales;
+  const float* zeros;    // whole numbers, less the format's default zero point; or null
+  const float* offsets;  // or null
+  int64_t panel_stride;
+  int32_t span_stride;
+  int32_t shift;
+};
+
+// A matrix of 32-bit words, each with consecutive k of one column from the low bits up: four
+// 8-bit codes or eight 4-bit ones. Word (r, column j of panel p) is at
+// codes + 4 * (p * panel_stride + r * ldb + j). A packed weight has ldb = kPanel.
+struct BTile {
+  const std::byte* codes;
+  int64_t ldb;
+  int64_t panel_stride;
+  GroupTile groups;
+};
+
+struct CTile {
+  float* values;
+  int64_t ldc;
+};
+
+enum class LoopOrder : int32_t {
+  kVertical,    // one dequantized B tile, in L1, serves every row block
+  kHorizontal,  // a row block stays while the dequantized B tiles, in L2, pass
+};
+
+// C += A * B. Kernels read and write whole panels: the runtime pads N, and only the store is
+// masked.
+struct Product {
+  ATile a;
+  BTile b;
+  CTile c;
+  int32_t rows;
+  int32_t panels;
+  int32_t depth;
+  int32_t block;  // divides kMaxBlock; the last block may be short
+  int32_t kc;     // a multiple of kMaxBlock
+  LoopOrder order;
+  std::byte* buffer;      // 64-byte aligned, for dequantized B
+  const std::byte* next;  // the codes that are wanted after these: only ever prefetched
+  int64_t next_bytes;
+};
+
+// How a row of x is converted.
+struct Conversion {
+  int32_t block;
+  int32_t codes_per_word;  // selects the order of k
+  int32_t bias;            // from MultiplyStages
+  float unit;              // from MultiplyStages
+  // Over half of a block's non-zero values must be at least its largest / guard_ratio, or the
+  // largest become outliers. 0 asks for no such guard.
+  float guard_ratio;
+  bool power_of_two;  // scale by a power of two, which keeps short significands exact
+};
+
+// A null stage in a generated table stands for the library's own.
+struct MultiplyStages {
+  int32_t version;
+  int32_t isa;
+  int32_t arithmetic;
+  int32_t format;
+
+  // What the table was specialized to. It may serve no other layer.
+  int32_t block;  // 0: any
+  bool whole_blocks;
+  bool takes_zeros;
+  bool takes_offsets;
+
+  // An operand is value(code) / unit + bias, where the value has the default zero point taken off.
+  int32_t bias;
+  float unit;
+
+  // Converts `depth` values, which it may overwrite. Returns the number of outliers.
+  int32_t (*convert)(float* x, int32_t depth, const Conversion& how, std::byte* values,
+                     XBlock* blocks, Outlier* outliers);
+  // Dequantizes and multiplies in one, with its own loops over kc and the panels.
+  void (*fused)(const Product& product);
+  // Writes at most Nr columns of product.b to product.buffer.
+  void (*dequantize)(const Product& product);
+  // Multiplies by what `dequantize` wrote.
+  void (*multiply)(const Product& product);
+  // Adds the products of outliers, in fp32, to the first row of product.c.
+  void (*add_outliers)(const Product& product, const Outlier* outliers, int32_t count);
+  // Optional: set up and restore the thread's tile registers. `saved` has 64 aligned bytes.
+  void (*enter)(std::byte* saved);
+  void (*leave)(const std::byte* saved);
+};
+
+// The longest run of k that divides kMaxBlock and lies within one group. group_size 0 is a row.
+static constexpr int32_t span_of(int64_t group_size) {
+  int32_t span = kMaxBlock;
+  while (group_size % span != 0) span /= 2;
+  return span;
+}
+
+}  // namespace woq::kernel
+
+#endif  // WOQ_CONTRACT_H_
