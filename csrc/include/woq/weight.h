@@ -19,9 +19,9 @@ struct QuantizedWeight {
   ConstMatrix codes;
   // Each is [1, 1], [N, 1] or [N, ceil(K / group_size)]. MXFP4 scales are E8M0 bytes (uint8).
   ConstMatrix scales;
-  ConstMatrix zeros;    // optional, for int8 (default 0) and int4 (default 8); may be integers
-  ConstMatrix offsets;  // optional
-  ConstMatrix g_idx;    // optional, integer [1, K]; no group may have over group_size members
+  ConstMatrix zeros;         // optional, for int8 (default 0) and int4 (default 8); may be integers
+  ConstMatrix offsets;       // optional
+  ConstMatrix g_idx;         // optional, integer [1, K]; no group may have over group_size members
   int64_t group_size = 0;    // a multiple of 16; 0 is one group a row (32 for MXFP4)
   int64_t in_features = -1;  // K; -1 takes it from codes, which suits all but an odd 4-bit K
 };

@@ -1,0 +1,68 @@
+cmake_minimum_required(VERSION 3.21)
+project(woqgemm VERSION 0.1.0 DESCRIPTION "Weight-only-quantized GEMM for CPUs" LANGUAGES CXX)
+
+option(WOQ_BUILD_TORCH "Build the PyTorch operators" OFF)
+option(WOQ_BUILD_TESTS "Build the C++ tests" OFF)
+option(WOQ_BUILD_BENCHMARKS "Build the C++ microbenchmarks" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+# The kernels unroll for themselves; -O3 would only make them bigger and slower to build.
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+add_compile_options(-Wall -Wextra -ffp-contract=off)
+
+include(GNUInstallDirs)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+include(cmake/generate_kernels.cmake)
+
+woq_generate_kernels(${PROJECT_BINARY_DIR}/generated WOQ_GENERATED_SOURCES)
+file(GLOB WOQ_SOURCES CONFIGURE_DEPENDS csrc/weight/*.cpp csrc/plan/*.cpp csrc/runtime/*.cpp)
+
+# The whole library with its internal headers, for the operators, tests and AOTInductor packages.
+add_library(woq_core STATIC ${WOQ_SOURCES} ${WOQ_GENERATED_SOURCES})
+target_include_directories(woq_core PUBLIC
+  csrc/include csrc templates ${PROJECT_BINARY_DIR}/generated)
+target_link_libraries(woq_core PUBLIC OpenMP::OpenMP_CXX)
+
+# The same objects, of which only the public API is exported.
+add_library(woqgemm SHARED $<TARGET_OBJECTS:woq_core>)
+add_library(woqgemm::woqgemm ALIAS woqgemm)
+target_include_directories(woqgemm PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(woqgemm PUBLIC cxx_std_17)
+target_link_libraries(woqgemm PRIVATE OpenMP::OpenMP_CXX)
+target_link_options(woqgemm PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+set_target_properties(woqgemm PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(woqgemmConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+set(WOQ_PACKAGE_DIR ${CMAKE_INSTALL_LIBDIR}/cmake/woqgemm)
+install(TARGETS woqgemm EXPORT woqgemm LIBRARY COMPONENT cpp)
+install(DIRECTORY csrc/include/woq TYPE INCLUDE COMPONENT cpp)
+install(EXPORT woqgemm NAMESPACE woqgemm:: FILE woqgemmConfig.cmake
+  DESTINATION ${WOQ_PACKAGE_DIR} COMPONENT cpp)
+install(FILES ${PROJECT_BINARY_DIR}/woqgemmConfigVersion.cmake
+  DESTINATION ${WOQ_PACKAGE_DIR} COMPONENT cpp)
+
+if(WOQ_BUILD_TORCH)
+  add_subdirectory(csrc/torch)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/benchmarks/probes/CMakeLists.txt)
+    add_subdirectory(benchmarks/probes)
+  endif()
+endif()
+if(WOQ_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(test/cpp)
+endif()
+if(WOQ_BUILD_BENCHMARKS AND EXISTS ${PROJECT_SOURCE_DIR}/benchmarks/CMakeLists.txt)
+  add_subdirectory(benchmarks)
+endif()

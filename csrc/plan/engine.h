@@ -1,0 +1,41 @@
+// An engine is an instruction set and an arithmetic. kEngines in tables.h lists them all.
+#ifndef WOQ_PLAN_ENGINE_H_
+#define WOQ_PLAN_ENGINE_H_
+
+#include <cstdint>
+
+namespace woq {
+
+enum class Isa : int32_t {
+  kPortable,
+  kAvx2,
+  kAvxVnni,
+  kAvx512,
+  kAvx512Vnni,
+  kAvx512Bf16,
+  kAmx,
+};
+
+enum class Arithmetic : int32_t { kFp32, kInt16, kInt8, kBf16 };
+
+// See Engine in python/woqgemm/codegen/engines.py, from which the rows are generated.
+struct Engine {
+  Isa isa;
+  Arithmetic arithmetic;
+  uint32_t formats;  // a bit for each Format that it takes
+  int products_per_cycle;
+  int min_rows;
+  int max_block;
+  int value_bytes;
+  int mr;
+  int nr;
+  int register_rows;
+  int register_nr;
+};
+
+const char* name_of(Isa isa);
+const char* name_of(Arithmetic arithmetic);
+
+}  // namespace woq
+
+#endif  // WOQ_PLAN_ENGINE_H_

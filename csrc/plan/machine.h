@@ -1,0 +1,25 @@
+// A machine as the planner sees it. It need not be the one that is running.
+#ifndef WOQ_PLAN_MACHINE_H_
+#define WOQ_PLAN_MACHINE_H_
+
+#include <cstdint>
+
+#include "plan/engine.h"
+
+namespace woq {
+
+constexpr uint32_t bit_of(Isa isa) { return 1U << static_cast<int>(isa); }
+
+// The default sizes are small enough for any recent CPU: they stand where the OS reports none.
+struct Machine {
+  uint32_t isas = bit_of(Isa::kPortable);  // those that may be used
+  int64_t l1_bytes = int64_t{32} << 10;    // data cache of a core
+  int64_t l2_bytes = int64_t{512} << 10;
+  int cpus = 1;  // that this process may use at once
+
+  bool has(Isa isa) const { return (isas & bit_of(isa)) != 0; }
+};
+
+}  // namespace woq
+
+#endif  // WOQ_PLAN_MACHINE_H_

@@ -1,0 +1,19 @@
+// Picks the fastest engine that the precision permits, and how x is converted for it.
+#ifndef WOQ_PLAN_NUMERICS_H_
+#define WOQ_PLAN_NUMERICS_H_
+
+#include "plan/machine.h"
+#include "plan/plan.h"
+
+namespace woq {
+
+// Whether the machine has the engine, and the engine keeps the problem's error bound.
+bool can_serve(const Engine& engine, const Problem& problem, const Machine& machine);
+
+const Engine& choose_engine(const Problem& problem, const Machine& machine);
+
+Numerics numerics_for(const Problem& problem, const Engine& engine);
+
+}  // namespace woq
+
+#endif  // WOQ_PLAN_NUMERICS_H_

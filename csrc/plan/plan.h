@@ -1,0 +1,66 @@
+// What the planner is asked, and what it answers.
+#ifndef WOQ_PLAN_PLAN_H_
+#define WOQ_PLAN_PLAN_H_
+
+#include <woq/types.h>
+
+#include <cstdint>
+
+#include "contract.h"
+#include "plan/engine.h"
+
+namespace woq {
+
+enum class Storage : int32_t {
+  kPacked,
+  kRows,     // in place, N x K or any strides but the next
+  kColumns,  // in place, K x N
+};
+
+struct Problem {
+  int64_t m = 0;      // of several layers, the most rows that one has
+  int64_t n = 0;      // of several layers, the sum
+  int64_t depth = 0;  // K, padded
+  Format format = Format::kInt8;
+  int64_t group_size = 0;  // 0 if no parameter varies along a row
+  bool has_zeros = false;
+  bool has_offsets = false;
+  bool reordered = false;  // by g_idx
+  Storage storage = Storage::kPacked;
+  DType x_dtype = DType::kFloat32;
+  DType y_dtype = DType::kFloat32;
+  bool x_is_mxfp4 = false;
+  Precision precision = Precision::kAuto;
+  bool batch_invariant = false;
+  int threads = 1;  // the most that the caller allows
+};
+
+// The choices that decide the bits of the result.
+struct Numerics {
+  const Engine* engine = nullptr;
+  int32_t block = 0;  // see kernel::Conversion
+  float guard_ratio = 0;
+  bool power_of_two = false;
+  // K is cut into segments. Each is summed from zero, and they are added in order.
+  int64_t segment = 0;
+  int32_t segments = 0;
+};
+
+// The rest only decides the speed.
+struct Plan {
+  Numerics numerics;
+  int64_t m_chunk = 0;     // rows of x that are converted at a time, which bounds scratch memory
+  int32_t mc = 0;          // a task is an mc x nc tile of y
+  int32_t nc = 0;          // a multiple of kPanel
+  int32_t kc = 0;          // a multiple of kMaxBlock
+  int32_t fused_rows = 0;  // tiles with more rows go through the dequantized buffer
+  kernel::LoopOrder order = kernel::LoopOrder::kVertical;
+  bool split_k = false;  // the tiles of a last, partial wave are shared out by segment
+  int threads = 1;
+};
+
+inline constexpr int kMaxSegments = 16;
+
+}  // namespace woq
+
+#endif  // WOQ_PLAN_PLAN_H_

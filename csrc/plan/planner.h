@@ -1,0 +1,26 @@
+// The planner: pure functions of a problem and a machine.
+#ifndef WOQ_PLAN_PLANNER_H_
+#define WOQ_PLAN_PLANNER_H_
+
+#include <string>
+#include <vector>
+
+#include "plan/machine.h"
+#include "plan/plan.h"
+
+namespace woq {
+
+Plan make_plan(const Problem& problem, const Machine& machine);
+
+// The default plan first, then others that are correct and might be faster.
+std::vector<Plan> candidate_plans(const Problem& problem, const Machine& machine);
+
+// Each choice on a line of its own, with its reason.
+std::string explain_plan(const Problem& problem, const Machine& machine, const Plan& plan);
+
+// The problem and the plan on one line.
+std::string summarize_plan(const Problem& problem, const Plan& plan);
+
+}  // namespace woq
+
+#endif  // WOQ_PLAN_PLANNER_H_

@@ -1,0 +1,121 @@
+#include "runtime/job.h"
+
+#include <algorithm>
+
+#include "runtime/parallel.h"
+#include "weight/check.h"
+
+namespace woq {
+namespace {
+
+int64_t check_x(const Job& job) {
+  if (job.mxfp4_x != nullptr) {
+    const WeightView& x = *job.mxfp4_x;
+    if (x.layout().tag.format != Format::kMxfp4) {
+      refuse("x is quantized to ", x.layout().format().name, "; a quantized x must be mxfp4");
+    }
+    if (x.is_reordered() || x.layout().has(kOffsets)) {
+      refuse("x has offsets or g_idx; an mxfp4 x has only codes and scales");
+    }
+  } else {
+    check_view("x", job.x);
+    check_activation_type("x", job.x.dtype);
+  }
+  const int64_t rows = job.mxfp4_x != nullptr ? job.mxfp4_x->n() : job.x.rows;
+  for (int64_t i = 0; job.row_index != nullptr && i < job.index_count; ++i) {
+    if (job.row_index[i] < 0 || job.row_index[i] >= rows) {
+      refuse("row_index[", i, "] is ", job.row_index[i], "; x has ", rows, " rows");
+    }
+  }
+  return job.mxfp4_x != nullptr ? job.mxfp4_x->k() : job.x.cols;
+}
+
+void check_bias(const ConstMatrix& bias, int64_t n) {
+  check_view("bias", bias);
+  if (!is_float(bias.dtype)) {
+    refuse("bias has dtype ", name_of(bias.dtype), "; it must be a floating-point type");
+  }
+  if (bias.rows != 1 || bias.cols != n) {
+    refuse("bias has shape ", shape_of(bias), "; the weight has N=", n, ", which needs [1, ", n,
+           "]");
+  }
+}
+
+void check_y(const Job& job, const Layer& layer) {
+  const int64_t rows = job.row_end(layer) - layer.row_begin;
+  const int64_t n = layer.weights[0]->n();
+  check_output("y", layer.y);
+  check_activation_type("y", layer.y.dtype);
+  if (layer.y.rows != rows || layer.y.cols != n) {
+    refuse("y has shape ", shape_of(layer.y), "; M=", rows, " and N=", n, " need [", rows, ", ", n,
+           "]");
+  }
+  if (ranges_meet(layer.y, job.x)) refuse("y overlaps x; it needs memory of its own");
+  if (layer.weights[1] != nullptr) refuse("a pair of weights needs a store function, not y");
+}
+
+void check_layer(const Job& job, const Layer& layer, int64_t k) {
+  const WeightView& first = *job.layers[0].weights[0];
+  for (int i = 0; i < layer.weight_count(); ++i) {
+    const WeightView& weight = *layer.weights[i];
+    if (weight.k() != k) refuse("x has K=", k, " columns; the weight has K=", weight.k());
+    if (&weight != &first &&
+        (weight.layout().tag.format != first.layout().tag.format ||
+         weight.layout().varying_group_size() != first.layout().varying_group_size() ||
+         weight.is_reordered() || first.is_reordered() || weight.n() != layer.weights[0]->n())) {
+      refuse("weights that share x need one format and group size, and no g_idx; a pair, one N");
+    }
+    if (layer.biases[i].present()) check_bias(layer.biases[i], weight.n());
+  }
+  if (layer.row_begin < 0 || layer.row_begin > job.row_end(layer) ||
+      job.row_end(layer) > job.rows()) {
+    refuse("a layer takes rows ", layer.row_begin, " to ", layer.row_end, " of ", job.rows());
+  }
+  if (layer.store == nullptr) check_y(job, layer);
+}
+
+Storage storage_of(const WeightView& weight) {
+  if (weight.is_packed()) return Storage::kPacked;
+  const ConstMatrix& codes = weight.plain().codes;
+  return codes.row_stride == 1 && codes.col_stride != 1 ? Storage::kColumns : Storage::kRows;
+}
+
+}  // namespace
+
+void check_job(const Job& job) {
+  if (job.precision < Precision::kAuto || job.precision > Precision::kInt8) {
+    refuse("precision is ", static_cast<int>(job.precision), ", which this release does not know");
+  }
+  const int64_t k = check_x(job);
+  for (int i = 0; i < job.layer_count; ++i) check_layer(job, job.layers[i], k);
+  check_activation_type("y", job.y_dtype);
+}
+
+Problem problem_of(const Job& job) {
+  const Layout& first = job.layers[0].weights[0]->layout();
+  Problem problem;
+  problem.depth = first.depth;
+  problem.format = first.tag.format;
+  problem.group_size = first.varying_group_size();
+  problem.reordered = first.tag.reordered != 0;
+  problem.x_is_mxfp4 = job.mxfp4_x != nullptr;
+  problem.x_dtype = problem.x_is_mxfp4 ? DType::kBFloat16 : job.x.dtype;  // which holds it exactly
+  problem.y_dtype = job.y_dtype;
+  problem.precision = job.precision;
+  problem.batch_invariant = job.batch_invariant;
+  problem.threads = usable_threads(job.threads);
+  for (const Layer* layer = job.layers; layer != job.layers + job.layer_count; ++layer) {
+    const int64_t rows = job.row_end(*layer) - layer->row_begin;
+    problem.m = std::max(problem.m, rows);
+    if (rows > 0 || job.layer_count == 1) problem.n += layer->weights[0]->n();
+    for (int i = 0; i < layer->weight_count(); ++i) {
+      const WeightView& weight = *layer->weights[i];
+      problem.has_zeros |= weight.layout().has(kZeros);
+      problem.has_offsets |= weight.layout().needs_offsets();
+      problem.storage = std::max(problem.storage, storage_of(weight));
+    }
+  }
+  return problem;
+}
+
+}  // namespace woq

@@ -1,0 +1,193 @@
+#include "runtime/tile_product.h"
+
+#include <algorithm>
+
+namespace woq {
+
+using kernel::kPanel;
+using kernel::Product;
+
+TileProduct::TileProduct(const Setup& setup, const ConvertedX& x, ScratchLayout& per_thread)
+    : setup_(setup), x_(x), reader_(setup, per_thread) {
+  const Plan& plan = setup.plan;
+  const Engine& engine = *plan.numerics.engine;
+  for (int i = 0; i < setup.job.layer_count; ++i) {
+    weights_ = std::max(weights_, setup.job.layers[i].weight_count());
+  }
+  ldc_ = odd_lines(int64_t{4} * plan.nc) / 4;
+  floats_per_weight_ = plan.mc * ldc_;
+  total_ = per_thread.add<float>(sum_floats());
+  partial_ = per_thread.add<float>(floats_per_weight_);
+  bias_ = per_thread.add<float>(plan.nc);
+  // A fused stage may alternate between two vertical buffers.
+  const int64_t columns = plan.order == kernel::LoopOrder::kHorizontal ? plan.nc : 0;
+  buffer_ = per_thread.add<std::byte>(
+      std::max<int64_t>(round_up(columns, engine.nr), int64_t{2} * engine.nr) * plan.kc *
+      engine.value_bytes);
+}
+
+// The Kc x Nr piece of a product that starts at k and at a panel.
+Product TileProduct::part_of(const Product& whole, int32_t k, int32_t panel) const {
+  const Engine& engine = *setup_.plan.numerics.engine;
+  const int bits = info_of(setup_.problem.format).bits;
+  const auto codes_at = [&](int64_t at_k, int64_t at_panel) {
+    return whole.b.codes + at_k * bits / 8 * whole.b.ldb + 4 * at_panel * whole.b.panel_stride;
+  };
+  const int32_t block = k >> __builtin_ctz(whole.block);
+  Product part = whole;
+  part.depth = std::min(whole.kc, whole.depth - k);
+  part.panels = std::min(engine.nr / kPanel, whole.panels - panel);
+  part.a.values += int64_t{k} * engine.value_bytes;
+  part.a.blocks += block;
+  part.b.codes = codes_at(k, panel);
+  kernel::GroupTile& groups = part.b.groups;
+  const int64_t at =
+      panel * groups.panel_stride + int64_t{block >> groups.shift} * groups.span_stride;
+  groups.scales += at;
+  if (groups.zeros != nullptr) groups.zeros += at;
+  if (groups.offsets != nullptr) groups.offsets += at;
+  part.c.values += int64_t{panel} * kPanel;
+  // In a packed weight, the next segment follows this one.
+  const int32_t next_panel = panel + part.panels;
+  part.next = next_panel < whole.panels ? codes_at(k, next_panel) : codes_at(k + part.depth, 0);
+  part.next_bytes = int64_t{part.depth} * bits / 8 * whole.b.ldb;
+  return part;
+}
+
+void TileProduct::multiply_vertically(const Product& whole) const {
+  const int32_t step = setup_.plan.numerics.engine->nr / kPanel;
+  for (int32_t k = 0; k < whole.depth; k += whole.kc) {
+    for (int32_t panel = 0; panel < whole.panels; panel += step) {
+      const Product part = part_of(whole, k, panel);
+      setup_.stages.dequantize(part);
+      setup_.stages.multiply(part);
+    }
+  }
+}
+
+// The first row block dequantizes all of Kc x Nc, and the others find it in L2.
+void TileProduct::multiply_horizontally(const Product& whole) const {
+  const Engine& engine = *setup_.plan.numerics.engine;
+  for (int32_t k = 0; k < whole.depth; k += whole.kc) {
+    for (int32_t row = 0; row < whole.rows; row += engine.mr) {
+      for (int32_t panel = 0; panel < whole.panels; panel += engine.nr / kPanel) {
+        Product part = part_of(whole, k, panel);
+        part.buffer += int64_t{panel} * kPanel * whole.kc * engine.value_bytes;
+        if (row == 0) setup_.stages.dequantize(part);
+        if (row != 0) part.next_bytes = 0;
+        part.rows = std::min(engine.mr, whole.rows - row);
+        part.a.values += row * part.a.lda;
+        part.a.blocks += row * part.a.ld_blocks;
+        part.c.values += row * part.c.ldc;
+        setup_.stages.multiply(part);
+      }
+    }
+  }
+}
+
+void TileProduct::multiply_segment(const Tile& tile, const WeightView& weight, int segment,
+                                   bool continues, float* c, std::byte* scratch) const {
+  const Plan& plan = setup_.plan;
+  const auto panels = static_cast<int32_t>(ceil_div(tile.cols, kPanel));
+  std::fill_n(c, tile.rows * ldc_, 0.0F);
+  Product product{x_.tile(tile.chunk_row, segment),
+                  reader_.read(weight, tile.col, panels, segment, continues, scratch),
+                  {c, ldc_},
+                  tile.rows,
+                  panels,
+                  setup_.segment_depth(segment),
+                  plan.numerics.block,
+                  plan.kc,
+                  plan.order,
+                  buffer_.in(scratch),
+                  /*next=*/nullptr,
+                  /*next_bytes=*/512};
+  if (tile.rows <= plan.fused_rows || setup_.stages.multiply == nullptr) {
+    setup_.stages.fused(product);
+  } else if (plan.order == kernel::LoopOrder::kVertical) {
+    multiply_vertically(product);
+  } else {
+    multiply_horizontally(product);
+  }
+  for (int64_t row = tile.chunk_row; row < tile.chunk_row + tile.rows; ++row) {
+    if (const int32_t count = x_.outlier_count(row, segment); count != 0) {
+      product.c.values = c + (row - tile.chunk_row) * ldc_;
+      setup_.stages.add_outliers(product, x_.outliers(row, segment), count);
+    }
+  }
+}
+
+void TileProduct::run_whole(const Tile& tile, std::byte* scratch) const {
+  const int segments = setup_.plan.numerics.segments;
+  float* const partial = partial_.in(scratch);
+  for (int w = 0; w < tile.layer->weight_count(); ++w) {
+    float* const total = total_.in(scratch) + w * floats_per_weight_;
+    if (segments == 0) std::fill_n(total, tile.rows * ldc_, 0.0F);
+    for (int segment = 0; segment < segments; ++segment) {
+      const bool first = segment == 0;
+      multiply_segment(tile, *tile.layer->weights[w], segment, !first, first ? total : partial,
+                       scratch);
+      const float* const parts[] = {total, partial};
+      if (!first) setup_.data.reduce(parts, nullptr, 2, tile.rows * ldc_, total, DType::kFloat32);
+    }
+  }
+  store(tile, total_.in(scratch), scratch);
+}
+
+void TileProduct::run_segment(const Tile& tile, int segment, float* sums,
+                              std::byte* scratch) const {
+  for (int w = 0; w < tile.layer->weight_count(); ++w) {
+    multiply_segment(tile, *tile.layer->weights[w], segment, false, sums + w * floats_per_weight_,
+                     scratch);
+  }
+}
+
+void TileProduct::finish_segments(const Tile& tile, const float* sums, std::byte* scratch) const {
+  const int segments = setup_.plan.numerics.segments;
+  for (int w = 0; w < tile.layer->weight_count(); ++w) {
+    const float* parts[kMaxSegments];
+    for (int s = 0; s < segments; ++s) parts[s] = sums + s * sum_floats() + w * floats_per_weight_;
+    setup_.data.reduce(parts, nullptr, segments, tile.rows * ldc_,
+                       total_.in(scratch) + w * floats_per_weight_, DType::kFloat32);
+  }
+  store(tile, total_.in(scratch), scratch);
+}
+
+void TileProduct::store(const Tile& tile, float* sums, std::byte* scratch) const {
+  const Layer& layer = *tile.layer;
+  const kernel::DataStages& data = setup_.data;
+  const auto bias_of = [&](int w) -> const float* {
+    if (!layer.biases[w].present()) return nullptr;
+    read_as_fp32(data, layer.biases[w], 0, tile.col, tile.cols, bias_.in(scratch));
+    return bias_.in(scratch);
+  };
+
+  if (layer.store != nullptr) {
+    FinishedTile finished{{}, ldc_, tile.row, tile.col, tile.rows, tile.cols};
+    for (int w = 0; w < layer.weight_count(); ++w) {
+      float* const values = finished.values[w] = sums + w * floats_per_weight_;
+      if (const float* bias = bias_of(w)) {
+        data.store({values, ldc_}, bias, tile.rows, tile.cols, values, ldc_, DType::kFloat32);
+      }
+    }
+    layer.store(layer.context, finished);
+    return;
+  }
+
+  const Matrix& y = layer.y;
+  const int64_t row = tile.row - layer.row_begin;
+  if (y.col_stride == 1) {
+    data.store({sums, ldc_}, bias_of(0), tile.rows, tile.cols, address_of(y, row, tile.col),
+               y.row_stride, y.dtype);
+    return;
+  }
+  auto* const rounded = reinterpret_cast<std::byte*>(partial_.in(scratch));
+  const int64_t size = size_of(y.dtype);
+  data.store({sums, ldc_}, bias_of(0), tile.rows, tile.cols, rounded, ldc_, y.dtype);
+  for (int64_t r = 0; r < tile.rows; ++r) {
+    copy_elements(rounded + r * ldc_ * size, 1, address_of(y, row + r, tile.col), y.col_stride,
+                  tile.cols, size);
+  }
+}
+
+}  // namespace woq

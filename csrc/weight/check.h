@@ -1,0 +1,39 @@
+// How bad input is reported.
+#ifndef WOQ_WEIGHT_CHECK_H_
+#define WOQ_WEIGHT_CHECK_H_
+
+#include <woq/types.h>
+
+#include <initializer_list>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace woq {
+
+template <typename... Parts>
+[[noreturn]] __attribute__((cold, noinline)) void refuse(const Parts&... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw std::invalid_argument(message.str());
+}
+
+// "[rows, cols]".
+std::string shape_of(const ConstMatrix& matrix);
+
+// Refuses a view that cannot be one: an unknown type, a negative size, null data, or an extent
+// that overflows.
+void check_view(const char* name, const ConstMatrix& matrix);
+
+// Also refuses a view in which two elements share an address.
+void check_output(const char* name, const Matrix& matrix);
+
+// x, y and dequantized weights are fp32, bf16 or fp16.
+void check_activation_type(const char* name, DType dtype);
+
+// Whether the ranges of addresses of two checked views meet.
+bool ranges_meet(const ConstMatrix& a, const ConstMatrix& b);
+
+}  // namespace woq
+
+#endif  // WOQ_WEIGHT_CHECK_H_

@@ -1,0 +1,56 @@
+// Single elements of strided matrices, of any type and alignment.
+#ifndef WOQ_WEIGHT_ELEMENTS_H_
+#define WOQ_WEIGHT_ELEMENTS_H_
+
+#include <woq/types.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+namespace woq {
+
+constexpr bool is_known(DType dtype) { return dtype >= DType::kFloat32 && dtype <= DType::kInt64; }
+constexpr bool is_float(DType dtype) {
+  return dtype >= DType::kFloat32 && dtype <= DType::kFloat64;
+}
+
+constexpr int64_t size_of(DType dtype) {
+  constexpr int8_t kSizes[] = {4, 2, 2, 8, 1, 1, 2, 4, 8};
+  return kSizes[static_cast<int>(dtype)];
+}
+
+const char* name_of(DType dtype);
+
+template <typename T>
+T load_unaligned(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof(value));
+  return value;
+}
+
+inline const std::byte* address_of(const ConstMatrix& m, int64_t row, int64_t col) {
+  return static_cast<const std::byte*>(m.data) +
+         (row * m.row_stride + col * m.col_stride) * size_of(m.dtype);
+}
+
+inline std::byte* address_of(const Matrix& m, int64_t row, int64_t col) {
+  return static_cast<std::byte*>(m.data) +
+         (row * m.row_stride + col * m.col_stride) * size_of(m.dtype);
+}
+
+float load_float(const ConstMatrix& m, int64_t row, int64_t col);
+int64_t load_integer(const ConstMatrix& m, int64_t row, int64_t col);  // of an integer type
+
+// Rounds to the nearest value of a floating-point type.
+void store_float(const Matrix& m, int64_t row, int64_t col, float value);
+
+float decode_e8m0(uint8_t code);
+
+// Copies `count` elements of `size` bytes. The strides count elements.
+void copy_elements(const std::byte* from, int64_t from_stride, std::byte* to, int64_t to_stride,
+                   int64_t count, int64_t size);
+
+}  // namespace woq
+
+#endif  // WOQ_WEIGHT_ELEMENTS_H_

@@ -1,0 +1,139 @@
+// The ways back from a weight: to its plain tensors, and to floating-point values.
+#include <woq/weight.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "plan/rounding.h"
+#include "runtime/host.h"
+#include "runtime/parallel.h"
+#include "weight/check.h"
+#include "weight/row.h"
+
+namespace woq {
+namespace {
+
+// Calls fn(row) for each row. A task is a panel, whose rows share cache lines when packed.
+template <typename Fn>
+void for_each_row(int64_t rows, int threads, const Fn& fn) {
+  parallel_for(ceil_div(rows, kernel::kPanel), threads, [&](int64_t panel) {
+    const int64_t end = std::min(rows, (panel + 1) * kernel::kPanel);
+    for (int64_t row = panel * kernel::kPanel; row < end; ++row) fn(row);
+  });
+}
+
+void check_buffer(const char* name, const Matrix& buffer, const ConstMatrix& wanted) {
+  if (!wanted.present()) return;
+  check_output(name, buffer);
+  if (buffer.rows != wanted.rows || buffer.cols != wanted.cols || buffer.dtype != wanted.dtype) {
+    refuse(name, " is ", name_of(buffer.dtype), " ", shape_of(buffer), "; this weight unpacks to ",
+           name_of(wanted.dtype), " ", shape_of(wanted));
+  }
+}
+
+void unpack_codes(const WeightView& weight, const WeightRow& row, const Matrix& codes, int64_t n) {
+  const auto byte = [&](int64_t i) -> std::byte& { return *address_of(codes, n, i); };
+  if (!weight.is_reordered()) {
+    for (int64_t i = 0; i < codes.cols; ++i) byte(i) = std::byte{row.byte(i)};
+    return;
+  }
+  const int bits = weight.layout().format().bits;
+  for (int64_t i = 0; i < codes.cols; ++i) byte(i) = std::byte{0};
+  for (int64_t slot = 0; slot < weight.layout().depth; ++slot) {
+    const int64_t k = weight.k_of_slot(slot);
+    if (k >= 0) byte(k * bits / 8) |= std::byte{row.code(slot)} << (k * bits % 8);
+  }
+}
+
+void check_rows(const ConstMatrix& rows, int64_t n) {
+  check_view("rows", rows);
+  if (is_float(rows.dtype) || rows.rows != 1) {
+    refuse("rows is ", name_of(rows.dtype), " ", shape_of(rows),
+           "; it must be one row of integers");
+  }
+  for (int64_t i = 0; i < rows.cols; ++i) {
+    const int64_t row = load_integer(rows, 0, i);
+    if (row < 0 || row >= n) refuse("rows[", i, "] is ", row, "; the weight has ", n, " rows");
+  }
+}
+
+void dequantize_row(const WeightView& weight, const kernel::DataStages& stages, int64_t n,
+                    const Matrix& out, int64_t out_row) {
+  constexpr int64_t kChunk = 512;
+  const WeightRow row(weight, n);
+  const int64_t slots = weight.is_reordered() ? weight.layout().depth : weight.k();
+  const int64_t size = size_of(out.dtype);
+  float values[kChunk] = {};
+  std::byte rounded[sizeof(values)];
+  for (int64_t first = 0; first < slots; first += kChunk) {
+    const int64_t count = std::min(kChunk, slots - first);
+    row.dequantize(first, count, values);
+    stages.store({values, 0}, nullptr, 1, count, rounded, 0, out.dtype);
+    if (!weight.is_reordered()) {
+      copy_elements(rounded, 1, address_of(out, out_row, first), out.col_stride, count, size);
+      continue;
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t k = weight.k_of_slot(first + i);
+      if (k >= 0) std::memcpy(address_of(out, out_row, k), rounded + i * size, size);
+    }
+  }
+}
+
+void dequantize_view(const WeightView& weight, const Matrix& out, const ConstMatrix& rows,
+                     int threads) {
+  if (rows.present()) check_rows(rows, weight.n());
+  const int64_t count = rows.present() ? rows.cols : weight.n();
+  check_output("out", out);
+  check_activation_type("out", out.dtype);
+  if (out.rows != count || out.cols != weight.k()) {
+    refuse("out has shape ", shape_of(out), "; it must be [", count, ", ", weight.k(), "]");
+  }
+  if (weight.k() == 0) return;
+  const kernel::DataStages& stages = data_stages(host_machine());
+  for_each_row(count, threads, [&](int64_t i) {
+    dequantize_row(weight, stages, rows.present() ? load_integer(rows, 0, i) : i, out, i);
+  });
+}
+
+}  // namespace
+
+void unpack(const PackedWeight& weight, const WeightBuffers& out, int threads) {
+  const WeightView view(weight);
+  const Layout& layout = view.layout();
+  const QuantizedWeight wanted = describe_layout(layout);
+  check_buffer("codes", out.codes, wanted.codes);
+  check_buffer("scales", out.scales, wanted.scales);
+  check_buffer("zeros", out.zeros, wanted.zeros);
+  check_buffer("offsets", out.offsets, wanted.offsets);
+  check_buffer("g_idx", out.g_idx, wanted.g_idx);
+
+  const Matrix* const parameters[kParameters] = {&out.scales, &out.zeros, &out.offsets};
+  for_each_row(view.n(), threads, [&](int64_t n) {
+    const WeightRow row(view, n);
+    unpack_codes(view, row, out.codes, n);
+    for (int p = 0; p < kParameters; ++p) {
+      if (!layout.has(p) || layout.columns(p) == 0) continue;
+      const Matrix& to = *parameters[p];
+      copy_elements(address_of(row.parameter(p), 0, 0), row.parameter(p).col_stride,
+                    address_of(to, n, 0), to.col_stride, to.cols, size_of(to.dtype));
+    }
+  });
+  for (int64_t slot = 0; view.is_reordered() && slot < layout.depth; ++slot) {
+    const int64_t k = view.k_of_slot(slot);
+    const auto group = static_cast<int32_t>(slot / layout.tag.group_size);
+    if (k >= 0) std::memcpy(address_of(out.g_idx, 0, k), &group, sizeof(group));
+  }
+}
+
+void dequantize(const QuantizedWeight& weight, const Matrix& out, const ConstMatrix& rows,
+                int threads) {
+  dequantize_view(WeightView(weight), out, rows, threads);
+}
+
+void dequantize(const PackedWeight& weight, const Matrix& out, const ConstMatrix& rows,
+                int threads) {
+  dequantize_view(WeightView(weight), out, rows, threads);
+}
+
+}  // namespace woq
