@@ -16,6 +16,8 @@ from torch import Tensor
 from woqgemm import gradients
 
 LIBRARY_PATH = Path(__file__).with_name("libwoqgemm_ops.so")
+if not LIBRARY_PATH.exists():
+    raise ImportError(f"{LIBRARY_PATH} is missing: run `make build` or `pip install .`")
 
 _TENSORS = "Tensor codes, Tensor scales, Tensor? zeros, Tensor? offsets, Tensor? g_idx"
 _LAYOUT = "str format, int group_size, int in_features"
@@ -165,5 +167,4 @@ gradients.register(
     _library, linear_packed, mxfp4_linear_packed, input_grad_packed, dequantize_packed
 )
 
-if LIBRARY_PATH.exists():
-    torch.ops.load_library(str(LIBRARY_PATH))
+torch.ops.load_library(str(LIBRARY_PATH))

@@ -1,0 +1,31 @@
+// Quantization of floating-point weights, to nearest. The result is the same on every CPU.
+#ifndef WOQ_QUANTIZE_H_
+#define WOQ_QUANTIZE_H_
+
+#include <woq/types.h>
+#include <woq/weight.h>
+
+#include <cstdint>
+
+namespace woq {
+
+// Set fields by name: later releases add to the end.
+struct QuantizeOptions {
+  int64_t group_size = 0;  // a multiple of 16; 0 is one group a row (32 for MXFP4)
+  bool symmetric = true;   // false gives int8 and int4 integer zero points
+  int threads = 0;         // the most to use; 0 takes OpenMP's thread count
+};
+
+// The shapes and types of the buffers that quantize() fills, with null data pointers.
+// Scales are fp32 for one group a row, E8M0 bytes for MXFP4, and otherwise bf16.
+WOQ_API QuantizedWeight describe_quantized(const ConstMatrix& weight, Format format,
+                                           const QuantizeOptions& options = {});
+
+// Quantizes `weight` [N, K] into `out`, and returns the view of the result. Bad input throws
+// std::invalid_argument; after a NaN or an infinity, `out` may have been written in part.
+WOQ_API QuantizedWeight quantize(const ConstMatrix& weight, Format format, const WeightBuffers& out,
+                                 const QuantizeOptions& options = {});
+
+}  // namespace woq
+
+#endif  // WOQ_QUANTIZE_H_

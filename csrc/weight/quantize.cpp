@@ -1,0 +1,191 @@
+// Walks a float weight row by row, and stores what GroupQuantizer makes of each group.
+#include <woq/quantize.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cfloat>
+#include <cmath>
+#include <new>
+#include <vector>
+
+#include "plan/rounding.h"
+#include "runtime/host.h"
+#include "runtime/parallel.h"
+#include "weight/check.h"
+#include "weight/elements.h"
+#include "weight/layout.h"
+#include "weight/quantize_group.h"
+#include "weight/validate.h"
+
+namespace woq {
+namespace {
+
+// A task has about this many weights, and at least the rows of a transposed weight's cache line.
+constexpr int64_t kTaskWeights = int64_t{1} << 17;
+constexpr int64_t kMinTaskRows = 32;
+
+void check_buffer(const char* name, const Matrix& buffer, const ConstMatrix& like) {
+  check_output(name, buffer);
+  if (buffer.rows != like.rows || buffer.cols != like.cols ||
+      (like.present() && buffer.dtype != like.dtype)) {
+    refuse(name, " is ", name_of(buffer.dtype), " ", shape_of(buffer),
+           "; describe_quantized() gives ", name_of(like.dtype), " ", shape_of(like));
+  }
+}
+
+// One row at a time as fp32, padded with zeros.
+class RowReader {
+ public:
+  explicit RowReader(const ConstMatrix& weight)
+      : weight_(weight),
+        values_(round_up(weight.cols, GroupQuantizer::kPadding)),
+        dense_(values_.size() * size_of(weight.dtype)) {}
+
+  const std::vector<float>& values() const { return values_; }
+
+  // Returns whether every value is finite.
+  bool load(int64_t row) {
+    static_assert(GroupQuantizer::kPadding % kernel::kStep == 0);
+    const auto count = static_cast<int64_t>(values_.size());
+    const std::byte* source = address_of(weight_, row, 0);
+    if (weight_.col_stride != 1 || weight_.cols != count) {
+      copy_elements(source, weight_.col_stride, dense_.data(), 1, weight_.cols,
+                    size_of(weight_.dtype));
+      source = dense_.data();
+    }
+    float* values = values_.data();
+    stages_.widen(source, weight_.dtype, count, values);
+    int bad = 0;
+#pragma omp simd reduction(| : bad)
+    for (int64_t k = 0; k < count; ++k) bad |= std::abs(values[k]) <= FLT_MAX ? 0 : 1;
+    return bad == 0;
+  }
+
+ private:
+  const kernel::DataStages& stages_ = data_stages(host_machine());
+  ConstMatrix weight_;
+  std::vector<float> values_;
+  std::vector<std::byte> dense_;
+};
+
+void store_codes(const int32_t* codes, Format format, const Matrix& out, int64_t row,
+                 std::byte* bytes) {
+  const int64_t count = out.cols;
+  if (format == Format::kInt8) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) bytes[i] = static_cast<std::byte>(codes[i]);
+  } else {
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) {
+      bytes[i] = static_cast<std::byte>(codes[2 * i] | codes[2 * i + 1] << 4);
+    }
+  }
+  if (out.col_stride == 1) {
+    std::copy_n(bytes, count, address_of(out, row, 0));
+  } else {
+    copy_elements(bytes, 1, address_of(out, row, 0), out.col_stride, count, 1);
+  }
+}
+
+void store_group(const GroupResult& result, const WeightBuffers& out, int64_t row, int64_t group) {
+  if (out.scales.dtype == DType::kUInt8) {
+    *address_of(out.scales, row, group) = static_cast<std::byte>(static_cast<int>(result.scale));
+  } else {
+    store_float(out.scales, row, group, result.scale);
+  }
+  if (out.zeros.present()) *address_of(out.zeros, row, group) = static_cast<std::byte>(result.zero);
+}
+
+// Quantizes the rows from `begin` to `end`. Returns false at one that is not finite.
+bool quantize_rows(const ConstMatrix& weight, const QuantizedWeight& like, const WeightBuffers& out,
+                   const GroupQuantizer& quantizer, int64_t begin, int64_t end) {
+  RowReader reader(weight);
+  const float* values = reader.values().data();
+  const auto padded = static_cast<int64_t>(reader.values().size());
+  const int64_t group_size = like.group_size == 0 ? padded : like.group_size;
+  std::vector<int32_t> codes(padded);
+  std::vector<std::byte> bytes(padded);
+  for (int64_t row = begin; row < end; ++row) {
+    if (!reader.load(row)) return false;
+    for (int64_t group = 0; group < out.scales.cols; ++group) {
+      const int64_t k = group * group_size;
+      const int64_t count = std::min(group_size, padded - k);
+      store_group(quantizer(values + k, count, codes.data() + k), out, row, group);
+    }
+    store_codes(codes.data(), like.format, out.codes, row, bytes.data());
+  }
+  return true;
+}
+
+void refuse_first_non_finite(const ConstMatrix& weight) {
+  RowReader reader(weight);
+  const std::vector<float>& values = reader.values();
+  for (int64_t row = 0; row < weight.rows; ++row) {
+    if (reader.load(row)) continue;
+    const auto bad = std::find_if(values.begin(), values.end(),
+                                  [](float value) { return !std::isfinite(value); });
+    refuse("weight[", row, ", ", bad - values.begin(), "] is ",
+           std::isnan(*bad) ? "NaN" : "infinite in fp32", "; only finite values can be quantized");
+  }
+}
+
+}  // namespace
+
+QuantizedWeight describe_quantized(const ConstMatrix& weight, Format format,
+                                   const QuantizeOptions& options) {
+  if (!is_float(weight.dtype)) {
+    refuse("weight has dtype ", name_of(weight.dtype), "; it must be a floating-point type");
+  }
+  const int64_t n = weight.rows;
+  const int64_t k = weight.cols;
+  const bool is_mxfp4 = format == Format::kMxfp4;
+  QuantizedWeight like;
+  like.format = format;
+  like.in_features = k;
+  like.group_size =
+      is_mxfp4 && options.group_size == 0 ? info_of(format).group_size : options.group_size;
+  check_sizes(format, n, k, like.group_size);
+  if (!options.symmetric && !info_of(format).takes_zeros) {
+    refuse("symmetric is false, but ", info_of(format).name, " has no zero points");
+  }
+
+  const DType float_type = like.group_size == 0 ? DType::kFloat32 : DType::kBFloat16;
+  const int64_t groups = count_groups(k, like.group_size);
+  like.codes = ConstMatrix(nullptr, code_type(format), n, ceil_div(k * info_of(format).bits, 8));
+  like.scales = ConstMatrix(nullptr, is_mxfp4 ? DType::kUInt8 : float_type, n, groups);
+  if (!options.symmetric) like.zeros = ConstMatrix(nullptr, code_type(format), n, groups);
+  return like;
+}
+
+QuantizedWeight quantize(const ConstMatrix& weight, Format format, const WeightBuffers& out,
+                         const QuantizeOptions& options) {
+  check_view("weight", weight);
+  QuantizedWeight result = describe_quantized(weight, format, options);
+  check_buffer("out.codes", out.codes, result.codes);
+  check_buffer("out.scales", out.scales, result.scales);
+  check_buffer("out.zeros", out.zeros, result.zeros);
+  result.codes = out.codes;
+  result.scales = out.scales;
+  result.zeros = out.zeros;
+
+  const GroupQuantizer quantizer(format, options.symmetric, out.scales.dtype == DType::kBFloat16);
+  const int64_t task_rows =
+      std::max(kMinTaskRows, kTaskWeights / std::max<int64_t>(weight.cols, 1));
+  std::atomic<bool> finite = true;
+  std::atomic<bool> out_of_memory = false;
+  parallel_for(ceil_div(weight.rows, task_rows), options.threads, [&](int64_t task) {
+    const int64_t end = std::min((task + 1) * task_rows, weight.rows);
+    try {
+      if (finite && !quantize_rows(weight, result, out, quantizer, task * task_rows, end)) {
+        finite = false;
+      }
+    } catch (const std::bad_alloc&) {
+      out_of_memory = true;
+    }
+  });
+  if (out_of_memory) throw std::bad_alloc();
+  if (!finite) refuse_first_non_finite(weight);
+  return result;
+}
+
+}  // namespace woq
