@@ -38,6 +38,10 @@ uint32_t assemble_word(const WeightView& weight, int64_t column, int64_t slot) {
 
 void gather_codes(const WeightView& weight, const kernel::DataStages& stages, int64_t first_column,
                   int64_t panels, int64_t first_slot, int64_t depth, const kernel::WordTile& out) {
+  if (weight.gather_override != nullptr) {
+    weight.gather_override(weight, stages, first_column, panels, first_slot, depth, out);
+    return;
+  }
   const ConstMatrix& codes = weight.plain().codes;
   const int bits = weight.layout().format().bits;
   const int64_t words = depth * bits / 32;

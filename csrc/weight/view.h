@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "data_contract.h"
 #include "weight/elements.h"
 #include "weight/layout.h"
 
@@ -42,6 +43,11 @@ class WeightView {
     }
     return held >= 0 && held < k() ? held : -1;
   }
+
+  // Stands in for gather_codes where the codes have an order that strides cannot describe.
+  void (*gather_override)(const WeightView& weight, const kernel::DataStages& stages,
+                          int64_t first_column, int64_t panels, int64_t first_slot, int64_t depth,
+                          const kernel::WordTile& out) = nullptr;
 
  private:
   QuantizedWeight plain_;

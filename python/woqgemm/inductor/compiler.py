@@ -1,0 +1,105 @@
+"""The entry points: Inductor with our passes, for one compilation or for all."""
+
+import functools
+import traceback
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx
+
+from .passes import AfterFreezing, TakeLinears
+
+# What a change in Inductor's private API looks like from our side of it.
+_MISFITS = (AttributeError, ImportError, NotImplementedError, TypeError)
+_PRIVATE_API_USERS = {
+    str(Path(__file__).with_name(name)) for name in ("lowering.py", "epilogue.py")
+}
+
+
+class _Lowering:
+    """Whether kernels can be generated on this torch. Once they cannot, that is said once."""
+
+    @functools.cached_property
+    def fits(self) -> bool:
+        try:
+            from . import lowering
+
+            lowering.register()
+        except _MISFITS as error:
+            self.give_up(error)
+        return bool(vars(self).get("fits", True))
+
+    def give_up(self, error: BaseException) -> None:
+        self.fits = False
+        warnings.warn(
+            f"woqgemm cannot generate kernels inside torch {torch.__version__} ({error!r}). Its "
+            "prebuilt operator runs instead, with nothing fused into it.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+_lowering = _Lowering()
+
+
+def _misfit_behind(error: BaseException | None) -> BaseException | None:
+    """Inductor wraps what a lowering raises; finds the original, if it came through our files."""
+    ours = False
+    while error is not None:
+        frames = traceback.walk_tb(error.__traceback__)
+        ours |= any(frame.f_code.co_filename in _PRIVATE_API_USERS for frame, _ in frames)
+        if ours and isinstance(error, _MISFITS):
+            return error
+        error = error.__context__
+    return None
+
+
+def _with_our_passes(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's own passes stay, and run first."""
+    ours = {
+        "joint_custom_pre_pass": TakeLinears(generate=_lowering.fits),
+        "post_grad_custom_pre_pass": AfterFreezing(),
+    }
+    result = dict(options)
+    for key, our_pass in ours.items():
+        hook = options.get(key, getattr(config, key)) or []
+        passes = hook if isinstance(hook, list | tuple) else [hook]
+        result[key] = [*(p for p in passes if not isinstance(p, type(our_pass))), our_pass]
+    return result
+
+
+def backend(
+    graph: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """The backend of `torch.compile(model, backend="woqgemm")`. It takes Inductor's options."""
+    asked = torch._TorchCompileInductorWrapper(mode, options, None).config
+
+    def compile_graph() -> Any:
+        return compile_fx(graph, example_inputs, config_patches=_with_our_passes(asked))
+
+    try:
+        compiled: Callable[..., Any] = compile_graph()
+    except Exception as error:
+        misfit = _misfit_behind(error) if _lowering.fits else None
+        if misfit is None:
+            raise
+        _lowering.give_up(misfit)
+        compiled = compile_graph()
+    return compiled
+
+
+def enable() -> None:
+    """Makes plain `torch.compile` and AOTInductor use woqgemm, from now on.
+
+    It sets Inductor's configuration, which belongs to the calling thread.
+    """
+    for key, passes in _with_our_passes({}).items():
+        setattr(config, key, passes)

@@ -1,0 +1,160 @@
+"""Replaces matched linears with jobs, putting siblings that share x into one."""
+
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Hashable, Iterable, Sequence
+
+import torch
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch.fx import Graph, Node
+
+from woqgemm import gradients, ops
+
+from .dequantization import Operand
+from .freezing import pack_constant
+from .job import FLOAT_DTYPES, WEIGHT_OPERANDS, Job, Layer, linears, look_up
+from .match import Linear, read_our_operator
+from .nodes import CONVERT, Declined, add, aten, is_reshape, source, value
+
+# Siblings' results are all alive at once. Six is enough for a block with attention and a gated MLP
+# side by side, and stops every layer's cross-attention from running before the first needs it.
+_MAX_SIBLINGS = 6
+_DENSE = torch.contiguous_format
+
+
+def _identity(x: Node) -> Hashable:
+    """Equal for nodes that hold the same matrix: each linear reshapes or casts x for itself."""
+    shape, dtypes = str(value(x).shape), []
+    while is_reshape(x) or x.target is CONVERT:
+        if x.target is CONVERT:
+            dtypes.append(value(x).dtype)
+        x = source(x)
+    return x, shape, tuple(dtypes)
+
+
+def group_siblings(matches: Iterable[Linear]) -> list[list[Linear]]:
+    groups: list[list[Linear]] = []
+    latest: dict[Hashable, list[Linear]] = {}
+    for linear in matches:
+        region = (linear.node.meta.get("recompute"), linear.node.meta.get("ac_graph_id"))
+        shared = (_identity(linear.x), linear.job, "packed" in linear.operands, region)
+        key = shared if linear.can_have_siblings else linear.node
+        if key not in latest or len(latest[key]) == _MAX_SIBLINGS:
+            groups.append([])
+            latest[key] = groups[-1]
+        latest[key].append(linear)
+    return groups
+
+
+def _operand_nodes(linear: Linear) -> dict[str, Node]:
+    nodes = {}
+    for name in (*WEIGHT_OPERANDS, "packed", "bias"):
+        operand = linear.operands.get(name)
+        if isinstance(operand, Operand):
+            view = operand.as_vector if name == "bias" else operand.as_matrix
+            nodes[name] = view(linear.node, linear.n)
+        elif operand is not None:
+            nodes[name] = operand
+    return nodes
+
+
+def _packed(linear: Linear, nodes: dict[str, Node]) -> dict[str, Node]:
+    weight = {name: node for name, node in nodes.items() if name != "bias"}
+    job = dataclasses.replace(linear.job, layers=(Layer("", 0, linear.n, tuple(weight)),))
+    packed = add(linear.node, pack_constant, list(weight.values()), job.encode())
+    return {"packed": packed, **{name: node for name, node in nodes.items() if name == "bias"}}
+
+
+class Rewriter:
+    """Edits one graph. Nodes are swapped only in finish(), so that matches stay valid till then."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._results: list[tuple[Linear, Node]] = []
+
+    def use_job(self, siblings: Sequence[Linear], job: Job, *, freezing: bool) -> None:
+        layers, operands = [], []
+        for linear in siblings:
+            nodes = _operand_nodes(linear)
+            if freezing and "packed" not in nodes:
+                nodes = _packed(linear, nodes)
+            layers.append(Layer(linear.name, linear.position, linear.n, tuple(nodes)))
+            operands += nodes.values()
+        spec = dataclasses.replace(job, layers=tuple(layers)).encode()
+        results = add(siblings[0].node, linears, siblings[0].x, operands, spec)
+        for index, linear in enumerate(siblings):
+            self._results.append((linear, add(linear.node, operator.getitem, results, index)))
+
+    def use_prebuilt_operator(self, linear: Linear) -> None:
+        op, arguments = linear.job.prebuilt_call(linear.x, linear.n, _operand_nodes(linear))
+        self._results.append((linear, add(linear.node, op, *arguments)))
+
+    def use_aten(self, linear: Linear) -> None:
+        """For ATen's int4, which stays as it is, or an int8 weight with only a scale a row."""
+        if linear.job.aten_order:
+            return
+        like, nodes, dtype = linear.node, _operand_nodes(linear), value(linear.x).dtype
+        scales = add(like, CONVERT, add(like, aten.reshape.default, nodes["scales"], [-1]), dtype)
+        operands = [
+            add(like, aten.reshape.default, linear.x, [-1, linear.job.k]),
+            nodes["codes"],
+            add(like, aten.expand.default, scales, [linear.n]),
+        ]
+        dense = [add(like, aten.clone.default, o, memory_format=_DENSE) for o in operands]
+        product = add(like, aten._weight_int8pack_mm.default, *dense)
+        shape = [int(size) for size in value(like).shape]
+        self._finish_peer(linear, add(like, aten.reshape.default, product, shape), nodes)
+
+    def use_onednn(self, linear: Linear) -> None:
+        like, nodes, job = linear.node, _operand_nodes(linear), linear.job
+        layout, dtype = (job.format, job.group_size, job.k), value(linear.x).dtype
+        if "packed" in nodes:
+            dense = add(
+                like, ops.dequantize_packed, nodes["packed"], *layout, linear.n, None, dtype
+            )
+        else:
+            dense = add(
+                like, ops.dequantize, *map(nodes.get, WEIGHT_OPERANDS), *layout, None, dtype
+            )
+        op = torch.ops.mkldnn._linear_pointwise.default
+        self._finish_peer(linear, add(like, op, linear.x, dense, None, "none", [], ""), nodes)
+
+    def _finish_peer(self, linear: Linear, result: Node, nodes: dict[str, Node]) -> None:
+        if "bias" in nodes:
+            bias = add(linear.node, CONVERT, nodes["bias"], value(result).dtype)
+            result = add(linear.node, aten.add.Tensor, result, bias)
+        self._results.append((linear, result))
+
+    def finish(self) -> None:
+        if not self._results:
+            return
+        # An addend may be another linear's result, so every node is added before any is replaced.
+        replacements = [
+            (linear, add(linear.node, aten.add.Tensor, y, linear.addend) if linear.addend else y)
+            for linear, y in self._results
+        ]
+        for linear, result in replacements:
+            for step, before in reversed(linear.absorbed):
+                step.replace_all_uses_with(before)
+                self._graph.erase_node(step)
+            linear.node.replace_all_uses_with(result)
+            self._graph.erase_node(linear.node)
+        stable_topological_sort(self._graph)
+        self._graph.eliminate_dead_code()
+
+
+def replace_look_ups(graph: Graph) -> None:
+    for op in (ops.dequantize, ops.dequantize_packed):
+        for node in graph.find_nodes(op="call_function", target=op):
+            rows = gradients.bind(op, node.args, dict(node.kwargs))["rows"]
+            if rows is not None and value(rows).dtype not in (torch.int32, torch.int64):
+                continue
+            if value(node).dtype not in FLOAT_DTYPES or value(node).device.type != "cpu":
+                continue
+            with contextlib.suppress(Declined):
+                job, n, operands = read_our_operator(node)
+                job = dataclasses.replace(job, layers=(Layer("", 0, n, tuple(operands)),))
+                result = add(node, look_up, list(operands.values()), rows, job.encode())
+                node.replace_all_uses_with(result)
+                graph.erase_node(node)
