@@ -1,0 +1,1 @@
+"""The harness behind `woqgemm bench`. It is no public API: the command and its JSON are."""

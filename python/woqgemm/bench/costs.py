@@ -1,0 +1,73 @@
+"""The costs that are reported apart from the products: packing, and a call from Python."""
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from woqgemm.bench.activations import random_x
+from woqgemm.bench.layer import Layer, random_layer
+from woqgemm.bench.limits import fresh_huge_pages
+from woqgemm.bench.ours import view
+from woqgemm.bench.results import Packing
+from woqgemm.bench.timing import Timer, interleave
+from woqgemm.linear import woq_linear
+
+
+def measure_packing(layer: Layer, threads: int, rounds: int) -> Packing:
+    weight = view(layer, layer.codes, layer.scales)
+    codes, scales = (t.flatten().view(torch.uint8) for t in (layer.codes, layer.scales))
+
+    def memcpy() -> torch.Tensor:
+        copy = fresh_huge_pages(layer.nbytes)
+        copy[: len(codes)].copy_(codes)
+        copy[len(codes) :].copy_(scales)
+        return copy
+
+    # The allocator must have no touched memory to hand out: drop it, and free nothing meanwhile.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    kept = [weight.pack().data]
+    packing = Packing(
+        layer.format,
+        layer.group_size,
+        layer.n,
+        layer.k,
+        threads,
+        layer.nbytes,
+        kept[0].nbytes,
+        [],
+        [],
+    )
+    for _ in range(rounds):
+        for samples, make in ((packing.pack, lambda: weight.pack().data), (packing.memcpy, memcpy)):
+            start = time.perf_counter()
+            kept.append(make())
+            samples.append(time.perf_counter() - start)
+    return packing
+
+
+def _repeat(call: Callable[[], object]) -> Timer:
+    def run(count: int) -> int:
+        for _ in range(count):
+            call()
+        return count
+
+    return Timer(run)
+
+
+def measure_call_overhead(
+    format: str, group_size: int | None, dtype: torch.dtype, seconds: float
+) -> dict[str, float]:
+    layer = random_layer(format, group_size, 64, 64)
+    x, in_place = random_x(1, 64, dtype), view(layer, layer.codes, layer.scales)
+    packed, dense = in_place.pack(), layer.values(slice(None), torch.float32).to(dtype)
+    timers = {
+        f"woq_linear, {format} packed": _repeat(lambda: woq_linear(x, packed)),
+        f"woq_linear, {format} in place": _repeat(lambda: woq_linear(x, in_place)),
+        "F.linear": _repeat(lambda: torch.nn.functional.linear(x, dense)),
+    }
+    interleave(list(timers.values()), seconds, 3)
+    return {name: statistics.median(timer.samples) for name, timer in timers.items()}

@@ -1,0 +1,53 @@
+"""woqgemm as a contender, called as a user calls it."""
+
+import re
+
+from torch import Tensor
+
+from woqgemm.bench.contender import FLOAT_TOLERANCE, INT8_TOLERANCE, Call, Rotation, copy_count
+from woqgemm.bench.layer import Layer
+from woqgemm.linear import explain, woq_linear
+from woqgemm.weights import PackedWeight, QuantizedWeight
+
+
+def view(layer: Layer, codes: Tensor, scales: Tensor) -> QuantizedWeight:
+    return QuantizedWeight(
+        codes, scales, layer.format, group_size=layer.group_size, in_features=layer.k
+    )
+
+
+def _copy(layer: Layer, layout: str, count: int) -> list[QuantizedWeight | PackedWeight]:
+    codes, scales = layer.codes, layer.scales
+    if layout == "packed":
+        source = view(layer, codes, scales)
+        return [source.pack() for _ in range(count)]
+    if layout == "kn":
+        codes, scales = codes.T.contiguous().T, scales.T.contiguous().T
+    return [view(layer, codes.clone(), scales.clone()) for _ in range(count)]
+
+
+class Ours:
+    """One layout's copies of the weight, which serve every precision and every x."""
+
+    def __init__(self, layer: Layer, layout: str, cold_bytes: int) -> None:
+        copies = _copy(layer, layout, copy_count(layer.nbytes, cold_bytes))
+        self._first = copies[0]
+        self._rotation = Rotation(copies)
+
+    def bind(self, x: Tensor, precision: str) -> Call:
+        """The call's kernel is the engine, "<isa> <arithmetic>", and its threads are torch's."""
+        plan = explain(self._first, len(x), dtype=x.dtype, precision=precision)
+        engine = re.search(r"^\s*engine:\s+(\w+)\s+(\w+)", plan, re.MULTILINE)
+        if engine is None:
+            raise RuntimeError(f"the plan names no engine:\n{plan}")
+        return self._rotation.call(
+            lambda weight: woq_linear(x, weight, precision=precision),
+            " ".join(engine.groups()),
+            INT8_TOLERANCE if precision == "int8" else FLOAT_TOLERANCE,
+        )
+
+
+def variant_name(precision: str, layout: str, x_source: str) -> str:
+    """Names what differs from the default, as in `woqgemm/exact/kn`."""
+    parts = [p for p in (precision, layout, x_source) if p not in ("auto", "packed", "random")]
+    return "/".join(["woqgemm", *parts])

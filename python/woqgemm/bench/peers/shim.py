@@ -1,0 +1,73 @@
+"""Calls a peer through the C interface of benchmarks/peers/peer.h."""
+
+import ctypes
+import weakref
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_void_p
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from woqgemm.bench.contender import Call, Unavailable, copy_count, fit, torch_dtype
+from woqgemm.bench.layer import Layer
+
+
+def open_shim(directory: Path, name: str) -> ctypes.CDLL:
+    path = directory.resolve() / f"libwoq_peer_{name}.so"
+    if not path.exists():
+        raise Unavailable(f"no {path.name} in {directory}")
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise Unavailable(str(error)) from None
+    library.peer_version.restype = library.peer_bind.restype = c_char_p
+    library.peer_create.argtypes = [c_char_p, c_int64, c_int64, c_int64, c_void_p, c_void_p, c_int]
+    library.peer_create.restype = c_void_p
+    library.peer_bind.argtypes = [c_void_p, c_char_p, c_int64, c_void_p, c_void_p, c_int]
+    library.peer_run.argtypes = [c_void_p, c_int64]
+    library.peer_run.restype = c_bool
+    library.peer_destroy.argtypes = [c_void_p]
+    return library
+
+
+class ShimPeer:
+    """The loop over calls runs in C++, and y is allocated once, as in these peers' runtimes."""
+
+    def __init__(
+        self,
+        library: ctypes.CDLL,
+        layer: Layer,
+        type_name: str,
+        codes: Tensor,
+        scales: Tensor,
+        *,
+        dtype: str,
+        tolerance: float,
+        cold_bytes: int,
+    ) -> None:
+        self._library, self._layer, self._dtype, self._tolerance = library, layer, dtype, tolerance
+        self._operands = [codes.contiguous(), scales.contiguous()]
+        sizes = (layer.n, layer.k, layer.group_size or layer.k)
+        copies = copy_count(codes.nbytes + scales.nbytes, cold_bytes)
+        pointers = [operand.data_ptr() for operand in self._operands]
+        self._peer = library.peer_create(type_name.encode(), *sizes, *pointers, copies)
+        if not self._peer:
+            raise Unavailable(f"it could not make a weight of type {type_name}")
+        weakref.finalize(self, library.peer_destroy, self._peer)
+
+    def bind(self, x: Tensor, threads: int) -> Call:
+        x = fit(x, self._layer, torch_dtype(self._dtype))
+        y = torch.zeros(len(x), self._layer.n, dtype=x.dtype)
+        self._bound = (x, y)  # the peer holds only their addresses
+        kernel = self._library.peer_bind(
+            self._peer, self._dtype.encode(), len(x), x.data_ptr(), y.data_ptr(), threads
+        ).decode()
+        if kernel.startswith("!"):
+            raise Unavailable(kernel[1:])
+
+        def run(count: int) -> int:
+            if not self._library.peer_run(self._peer, count):
+                raise RuntimeError(f"a call of the peer's kernel {kernel} failed")
+            return count
+
+        return Call(run, lambda: y, kernel, self._tolerance)

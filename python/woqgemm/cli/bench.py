@@ -1,0 +1,201 @@
+"""Time woqgemm against other libraries and the machine's limits.
+
+Exits with 1 if a result is wrong, or if --compare finds a shape that got slower.
+"""
+
+import argparse
+import ctypes
+import math
+import os
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from woqgemm.bench import compare, results, settings, table
+
+
+def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse would hide a ValueError's message."""
+
+    def checked(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked
+
+
+def _list_of(choices: Collection[str], default: str) -> dict[str, Any]:
+    def parse(text: str) -> list[str]:
+        names = list(dict.fromkeys(name.strip() for name in text.split(",")))
+        for name in names:
+            if name not in choices:
+                raise ValueError(f"{name!r} is not one of {', '.join(choices)}")
+        return names
+
+    text = f"any of {','.join(choices)} (default: {default})"
+    return {"type": _checked(parse), "default": default, "metavar": "LIST", "help": text}
+
+
+@_checked
+def _amount(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise ValueError(f"{text} is not a finite number from 0 up")
+    return float(text)
+
+
+@_checked
+def _group_size(text: str) -> int:
+    if text != "channel" and not (text.isdecimal() and int(text) and int(text) % 16 == 0):
+        raise ValueError(f"{text!r} is neither a positive multiple of 16 nor 'channel'")
+    return 0 if text == "channel" else int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    counts = _checked(settings.parse_counts)
+    add = parser.add_argument_group("what to time (a LIST has commas, as in 1,2)").add_argument
+    add(
+        "shapes",
+        nargs="*",
+        type=_checked(settings.parse_shapes),
+        metavar="SHAPE",
+        help=f"NxK, or a set: {', '.join(settings.SHAPE_SETS)} (default: 4096x4096)",
+    )
+    add("-m", type=counts, metavar="LIST", help="rows of x, as in 1-8,64 (default: the set's)")
+    add("--format", **_list_of(settings.DEFAULT_GROUP_SIZES, "int8"))
+    add("--group-size", type=_group_size, metavar="G", help="or 'channel' (default: the format's)")
+    add("--dtype", choices=settings.DTYPES, default="bf16", help="of x and y (default: bf16)")
+    add("--precision", **_list_of(settings.PRECISIONS, "auto"))
+    add("--layout", **_list_of(settings.LAYOUTS, "packed"))
+    add("--x", **_list_of(settings.X_SOURCES, "random"))
+    add(
+        "--capture-from",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        metavar="MODEL",
+        help="whose down_proj gives the captured x (default: %(default)s)",
+    )
+    add("--threads", type=counts, metavar="LIST", help="thread counts (default: torch's)")
+    add("--peers", **_list_of(("all", "none", *settings.PEERS), "all"))
+    add(
+        "--peers-dir",
+        type=Path,
+        default=os.environ.get("WOQGEMM_PEERS_DIR", ".deps/peers"),
+        metavar="DIR",
+        help="where `make peers` left its libraries (default: $WOQGEMM_PEERS_DIR or .deps/peers)",
+    )
+
+    add = parser.add_argument_group("how long").add_argument
+    add("--budget", type=_amount, metavar="SECONDS", help="for the run (default: 0.5 a case)")
+    add("--min-rounds", type=int, default=3, metavar="N", help="whatever the budget (default: 3)")
+    add("--keep-slow", action="store_true", help="go on timing peers 3 times slower than the best")
+    add(
+        "--cold-mib",
+        type=_amount,
+        metavar="MIB",
+        help="of weight copies to rotate; 0 times a hot cache (default: twice the last cache)",
+    )
+
+    add = parser.add_argument_group("output").add_argument
+    add("--json", type=Path, metavar="FILE", help="save the samples, after every case")
+    add("--plot", type=Path, metavar="DIR", help="draw speed against M, and a roofline")
+    add("--compare", type=Path, metavar="OLD", help="name what got slower than in this JSON file")
+    add("--load", type=Path, nargs="+", metavar="FILE", help="time nothing: read these JSON files")
+    add("--summary", action="store_true", help="print no table for each case")
+
+
+def _settings(args: argparse.Namespace, default_threads: int) -> settings.Settings:
+    shapes = [s for group in args.shapes or [settings.parse_shapes("4096x4096")] for s in group]
+    if args.m:
+        shapes = [replace(shape, ms=tuple(args.m)) for shape in shapes]
+    formats = {name: settings.DEFAULT_GROUP_SIZES[name] for name in args.format}
+    if args.group_size is not None:
+        if "mxfp4" in formats and args.group_size != 32:
+            raise ValueError("mxfp4 has groups of 32: leave out --group-size, or time it apart")
+        formats = dict.fromkeys(formats, args.group_size or None)
+    return settings.Settings(
+        shapes=list(dict.fromkeys(shapes)),
+        formats=formats,
+        dtype=args.dtype,
+        precisions=args.precision,
+        layouts=args.layout,
+        x_sources=args.x,
+        threads=args.threads or [default_threads],
+        peers=[peer for peer in settings.PEERS if {peer, "all"} & set(args.peers)],
+        peers_dir=args.peers_dir,
+        capture_model=args.capture_from,
+        budget=args.budget,
+        min_rounds=args.min_rounds,
+        keep_slow=args.keep_slow,
+        cold_bytes=None if args.cold_mib is None else int(args.cold_mib * 2**20),
+    )
+
+
+def _prefer_the_peers_cpp_library(args: argparse.Namespace) -> None:
+    """oneDNN may need a newer one than numpy and torch would load, and a process gets only one."""
+    newer = args.peers_dir / "libstdc++.so.6"
+    if {"all", "onednn"} & set(args.peers) and newer.exists() and "numpy" not in sys.modules:
+        ctypes.CDLL(str(newer.resolve()))
+
+
+def _measure(args: argparse.Namespace) -> results.Report:
+    try:
+        from tqdm import tqdm
+    except ImportError as error:
+        raise ImportError(f"{error}; install woqgemm with its `bench` extra") from None
+    import torch
+
+    from woqgemm.bench.session import Session
+
+    chosen = _settings(args, torch.get_num_threads())
+    session = Session(chosen)
+    print(table.header(session.report), flush=True)
+    with tqdm(total=session.case_count, unit="case", leave=False, disable=None) as bar:
+        for case in session.run():
+            if not args.summary:
+                bar.write(table.case_table(case))
+                sys.stdout.flush()
+            bar.set_description(case.label, refresh=False)
+            bar.update()
+            if args.json:
+                results.save(session.report, args.json)
+    return session.report
+
+
+def _load(args: argparse.Namespace) -> results.Report:
+    report = results.merge([results.load(path) for path in args.load])
+    print(table.header(report))
+    for case in [] if args.summary else report.cases:
+        print(table.case_table(case))
+    return report
+
+
+def run(args: argparse.Namespace) -> int:
+    _prefer_the_peers_cpp_library(args)
+    # Whatever can be refused is refused before minutes are spent.
+    if args.min_rounds < 1:
+        raise ValueError(f"--min-rounds is {args.min_rounds}; it must be 1 or more")
+    old = results.load(args.compare) if args.compare else None
+    if args.json:
+        if args.json.is_dir():
+            raise ValueError(f"--json {args.json} is a folder; it must name a file")
+        args.json.parent.mkdir(parents=True, exist_ok=True)
+    if args.plot:
+        from woqgemm.bench import plots
+
+        args.plot.mkdir(parents=True, exist_ok=True)
+
+    report = _load(args) if args.load else _measure(args)
+    if args.json:
+        results.save(report, args.json)
+    print(table.summary(report))
+    if args.plot:
+        print("", *(f"Drew {path}" for path in plots.draw(report, args.plot)), sep="\n")
+    failed = any(case.wrong for case in report.cases)
+    if old is not None:
+        changes = compare.changes(old, report)
+        print("\n" + compare.describe(changes))
+        failed |= any(change.is_regression for change in changes)
+    return int(failed)

@@ -1,0 +1,185 @@
+"""The harness on tiny shapes: what it checks and reports, never how fast anything is."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from woqgemm.bench import activations, limits, ours, results, settings
+from woqgemm.bench.contender import Rotation, Unavailable, copy_count
+from woqgemm.bench.layer import Reference, random_layer
+from woqgemm.bench.peers import ggml, onnxruntime
+from woqgemm.cli.main import main
+
+QUICK = ["--budget", "0", "--min-rounds", "1", "--cold-mib", "0.02", "--threads", "1"]
+
+
+def bench(tmp_path, *arguments, status=0):
+    path = tmp_path / "report.json"
+    argv = ["bench", *QUICK, "--peers-dir", str(tmp_path), "--json", str(path), *arguments]
+    assert main(argv) == status
+    return results.load(path)
+
+
+def test_every_variant_and_format_is_checked_and_timed(tmp_path, capsys):
+    threads = torch.get_num_threads()
+    report = bench(
+        tmp_path,
+        *("33x161", "-m", "3", "--format", "int8,int4,mxfp4,nf4", "--dtype", "fp32"),
+        *("--precision", "auto,int8", "--layout", "packed,kn", "--peers", "none"),
+    )
+    assert [case.group_size for case in report.cases] == [None, 128, 32, 64]
+    for case in report.cases:
+        errors = {result.name: result.error for result in case.results}
+        assert list(errors) == ["woqgemm", "woqgemm/int8", "woqgemm/kn", "woqgemm/int8/kn"]
+        assert errors["woqgemm"] < 1e-5 and errors["woqgemm/kn"] < 1e-5
+        assert bool(case.limit(case.results[0])) == limits.PROBES_PATH.exists()
+    assert len(report.packing) == 4 and len(report.call_overhead) == 3
+    assert "against woqgemm" in capsys.readouterr().out
+    assert torch.get_num_threads() == threads
+
+
+def test_peers_multiply_the_same_weight_and_missing_ones_are_named(tmp_path, capsys):
+    peers = "aten,dense,ggml,onednn,onnxruntime"
+    report = bench(tmp_path, "21x301", "-m", "2", "--format", "int8,int4,nf4", "--peers", peers)
+    assert set(report.missing) >= {"ggml", "onednn"}
+    assert "MISSING ggml" in capsys.readouterr().out
+    for case in report.cases[:2]:
+        names = {result.name for result in case.results}
+        assert names == {"woqgemm", "aten", "dense-bf16", "dense-fp32", "onnxruntime"}
+    assert set(report.cases[2].absent) == {"aten", "onnxruntime"}
+
+
+@pytest.mark.parametrize("spoil", [lambda y: y * 1.05, lambda y: y * float("nan")])
+def test_a_wrong_result_fails_the_run_and_gets_no_time(tmp_path, monkeypatch, capsys, spoil):
+    real = ours.woq_linear
+    monkeypatch.setattr(ours, "woq_linear", lambda *args, **options: spoil(real(*args, **options)))
+    (case,) = bench(tmp_path, "16x64", "-m", "1", "--peers", "none", status=1).cases
+    assert list(case.wrong) == ["woqgemm"] and not case.results
+    assert "WRONG woqgemm" in capsys.readouterr().out
+
+
+def test_the_reference_sees_the_last_row_and_column():
+    layer, x = random_layer("int4", 32, 500, 64), activations.random_x(40, 64, torch.float32)
+    y = x @ layer.values(slice(None), torch.float32).T
+    assert Reference(layer).error(x, y) < 1e-6
+    y[-1, -1] += y.abs().max()
+    assert Reference(layer).error(x, y) > 1e-2
+
+
+def test_copies_are_used_in_turn_across_calls():
+    used = []
+    rotation = Rotation(range(3))
+    rotation.call(used.append, "first").run(2)
+    rotation.call(used.append, "second").run(3)
+    assert used == [0, 1, 2, 0, 1]
+    assert [copy_count(30, cold) for cold in (0, 60, 61)] == [1, 2, 3]
+
+
+def test_onnxruntime_is_right_when_a_run_covers_part_of_its_graph():
+    layer, x = random_layer("int4", 32, 512, 1024), activations.random_x(512, 1024, torch.float32)
+    call = onnxruntime.OnnxRuntime(layer, 4 * layer.nbytes).bind(x, 1)
+    for _ in range(2):
+        assert call.run(1) == 2
+        assert Reference(layer).error(x, call.result()) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("format", "name"), [("int8", "Q8_0"), ("int4", "Q4_0"), ("mxfp4", "MXFP4")]
+)
+def test_ggml_blocks_hold_the_layer(format, name):
+    import gguf
+
+    layer = random_layer(format, settings.DEFAULT_GROUP_SIZES[format], 8, 256)
+    decoded = gguf.dequantize(
+        ggml.blocks(layer).view(8, -1).numpy(), gguf.GGMLQuantizationType[name]
+    )
+    assert torch.equal(torch.from_numpy(decoded), layer.values(slice(None), torch.float32))
+
+
+def test_the_guard_share_counts_blocks():
+    x = torch.ones(1, 5 * 128 + 3)
+    x[0, 0] = 128  # the rest just keep 8 bits
+    x[0, 128] = 129
+    x[0, 256] = float("inf")
+    x[0, 384:512] = 0
+    x[0, 512:576] = 1000  # half is enough
+    assert activations.guard_failures(x) == pytest.approx(2 / 6)
+    assert activations.guard_failures(x.half()) == pytest.approx(3 / 6)
+
+
+def test_tiling_keeps_captured_blocks_whole():
+    captured = torch.arange(2 * 3 * 300.0).view(2, 3, 300)
+    x = activations.tile(captured, 4, 640, torch.float32)
+    assert x.shape == (4, 640)
+    assert (x.view(-1, 128).diff() == 1).all()
+
+
+@pytest.mark.skipif(not limits.PROBES_PATH.exists(), reason="built without Xbyak")
+def test_probes_count_their_work():
+    probes = limits.Probes(16 << 20)
+    assert probes.peak("portable fp32", 1).run(3) == 3 * 2 * 4 * 24 * 4096
+    assert probes.peak("portable int16", 2).run(1) == 2 * 2 * 8 * 24 * 4096
+    assert probes.peak("portable bf16", 1) is None
+    assert probes.read(1).run(1) >= 0.99 * (16 << 20)
+
+
+def test_without_probes_the_limits_are_named_as_missing(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "PROBES_PATH", tmp_path / "none.so")
+    with pytest.raises(Unavailable, match="Xbyak"):
+        limits.Probes(0)
+    report = bench(tmp_path, "16x64", "-m", "1", "--peers", "none")
+    assert "the machine's limits" in report.missing and report.cases[0].results
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["4096"], "neither NxK"),
+        (["0x16"], "neither NxK"),
+        (["-m", "8-1"], "nor a range"),
+        (["--threads", "0"], "neither a count"),
+        (["--peers", "mkl"], "not one of"),
+        (["--group-size", "24"], "multiple of 16"),
+        (["--budget", "nan"], "finite"),
+        (["--min-rounds", "0"], "1 or more"),
+        (["--format", "mxfp4", "--group-size", "64"], "groups of 32"),
+        (["--compare", "no-such-file.json"], "no-such-file.json"),
+        (["--json", "."], "is a folder"),
+        (["9999999x9999999"], "memory"),
+    ],
+)
+def test_bad_arguments_are_refused_by_name(arguments, message, capsys):
+    try:
+        status = main(["bench", *arguments])
+    except SystemExit as error:
+        status = error.code
+    assert status == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_microbenchmarks_run():
+    program = Path(__file__).parents[2] / "build/benchmarks/woq_microbench"
+    if not program.exists():
+        pytest.skip("`make test` builds the microbenchmarks")
+    options = ["--shapes=17x65", "--m=3", "--format=int4", "--layout=kn", "--cold_mib=1"]
+    options += ["--benchmark_min_time=0.001", "--benchmark_format=json"]
+    done = subprocess.run([program, *options], capture_output=True, check=True)
+    names = [entry["name"].split("/")[0] for entry in json.loads(done.stdout)["benchmarks"]]
+    assert names == ["linear", "pack", "memcpy", "call"]
+    refused = subprocess.run([program, "--shapes=17"], capture_output=True, text=True)
+    assert refused.returncode == 2 and "NxK" in refused.stderr
+
+
+@pytest.mark.slow
+def test_inductor_is_right_from_a_cold_and_from_a_warm_cache(tmp_path):
+    command = [sys.executable, "-m", "woqgemm", "bench", "40x64", "-m", "1,16,20", *QUICK]
+    command += ["--peers", "inductor", "--json", tmp_path / "report.json"]
+    for _ in range(2):
+        subprocess.run(command, env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": tmp_path}, check=True)
+        for case in results.load(tmp_path / "report.json").cases:
+            assert [result.name for result in case.results] == ["woqgemm", "inductor"]
