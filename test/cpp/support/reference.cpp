@@ -1,0 +1,219 @@
+#include "support/reference.h"
+
+#include <algorithm>
+#include <cmath>
+#include <sstream>
+
+namespace woq::test {
+namespace {
+
+// OCP Microscaling Formats 1.0: a sign, two bits of exponent and one of fraction.
+constexpr double kE2m1[16] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+
+// Dettmers et al., QLoRA (2023), appendix E.
+constexpr double kNf4[16] = {-1.0,
+                             -0.6961928009986877,
+                             -0.5250730514526367,
+                             -0.39491748809814453,
+                             -0.28444138169288635,
+                             -0.18477343022823334,
+                             -0.09105003625154495,
+                             0.0,
+                             0.07958029955625534,
+                             0.16093020141124725,
+                             0.24611230194568634,
+                             0.33791524171829224,
+                             0.44070982933044434,
+                             0.5626170039176941,
+                             0.7229568362236023,
+                             1.0};
+
+double code_value(const Weight& weight, int64_t n, int64_t k) {
+  if (weight.format == Format::kInt8) return weight.codes.get(n, k);
+  const int code = (static_cast<int>(weight.codes.get(n, k / 2)) >> (4 * (k % 2))) & 15;
+  if (weight.format == Format::kMxfp4) return kE2m1[code];
+  return weight.format == Format::kNf4 ? kNf4[code] : code;
+}
+
+double parameter(const Tensor& tensor, int64_t n, int64_t group, double otherwise) {
+  if (!tensor.present()) return otherwise;
+  return tensor.get(tensor.rows() == 1 ? 0 : n, tensor.cols() == 1 ? 0 : group);
+}
+
+struct Group {
+  Group(const Weight& weight, int64_t n, int64_t group)
+      : scale(parameter(weight.scales, n, group, kNan)),
+        zero(parameter(weight.zeros, n, group, weight.format == Format::kInt4 ? 8 : 0)),
+        offset(parameter(weight.offsets, n, group, 0)) {
+    if (weight.format == Format::kMxfp4) {
+      scale = scale == 255 ? kNan : power_of_two(static_cast<int>(scale) - 127);
+    }
+    whole = zero == std::floor(zero);
+    plain = whole && offset == 0 && weight.format != Format::kNf4 &&
+            scale == round_to_digits(scale, 1, 127);
+  }
+
+  double scale;
+  double zero;
+  double offset;
+  bool whole;  // the zero point is
+  bool plain;  // a short integer times a power of two
+};
+
+// What a precision may do, from docs/formats.md. u is half a unit in the last place.
+struct Permissions {
+  explicit Permissions(const Spec& spec) {
+    const auto has = [&](DType dtype) {
+      return spec.y_dtype == dtype || (!spec.mxfp4_x && spec.x_dtype == dtype);
+    };
+    if (spec.precision == Precision::kAuto && !has(DType::kFloat32)) {
+      weight_u = has(DType::kFloat16) ? 0x1p-11 : 0x1p-8;
+      integer_u = 0x1p-15;
+      guard = has(DType::kFloat16) ? 16 : 128;
+    } else if (spec.precision == Precision::kInt16) {
+      integer_u = 0x1p-15;
+      guard = 128;
+    } else if (spec.precision == Precision::kInt8) {
+      integer_u = 1.0 / 253;  // half a step of largest / 127, itself rounded
+      weight_u = 0x1p-8;      // bf16 arithmetic is more exact, so it may serve
+    }
+    if (spec.mxfp4_x) integer_u = 0;
+  }
+
+  double weight_u = 0;   // relative to a weight's size
+  double integer_u = 0;  // relative to the largest value in a block of x
+  double guard = kInf;   // that value is at most this many times the median of the non-zero ones
+};
+
+// The largest value that a rounded block made from these values can have.
+double largest_in_block(const double* begin, const double* end, double guard) {
+  double magnitudes[128];
+  double* last = magnitudes;
+  for (const double* x = begin; x != end; ++x) {
+    if (*x != 0 && std::isfinite(*x)) *last++ = std::fabs(*x);
+  }
+  if (last == magnitudes) return 0;
+  const double largest = *std::max_element(magnitudes, last);
+  const auto keeps = [&](double magnitude) { return magnitude * guard >= largest; };
+  if (2 * std::count_if(magnitudes, last, keeps) >= last - magnitudes) return largest;
+  double* median = magnitudes + (last - magnitudes) / 2;
+  std::nth_element(magnitudes, median, last);
+  return *median * guard;
+}
+
+// How far each value of a row may move when it is rounded to an integer. A block is an aligned run
+// of 16 to 128 values; under g_idx it may be any of the row's.
+std::vector<double> rounding_errors(const double* x, int64_t k, const Permissions& may,
+                                    bool permuted) {
+  std::vector<double> largest(k);
+  if (may.integer_u == 0) return largest;
+  for (int64_t block = 16; block <= 128; block *= 2) {
+    for (int64_t start = 0; start < k; start += block) {
+      const int64_t end = std::min(start + block, k);
+      const double top = largest_in_block(x + start, x + end, permuted ? kInf : may.guard);
+      for (int64_t i = start; i < end; ++i) largest[i] = std::max(largest[i], top);
+    }
+  }
+  if (permuted && k > 0)
+    largest.assign(k, double{*std::max_element(largest.begin(), largest.end())});
+  for (int64_t i = 0; i < k; ++i) {
+    largest[i] = std::min(std::fabs(x[i]), largest[i] * may.integer_u);
+  }
+  return largest;
+}
+
+std::vector<double> activations(const Call& call) {
+  if (call.spec.mxfp4_x) return ReferenceWeight(call.mxfp4_x).values;
+  std::vector<double> x;
+  x.reserve(call.x.rows() * call.x.cols());
+  for (int64_t m = 0; m < call.x.rows(); ++m) {
+    for (int64_t k = 0; k < call.x.cols(); ++k) x.push_back(call.x.get(m, k));
+  }
+  return x;
+}
+
+}  // namespace
+
+ReferenceWeight::ReferenceWeight(const Weight& weight)
+    : values(weight.codes.rows() * weight.in_features),
+      sizes(values.size()),
+      inexact_sizes(values.size()) {
+  const int64_t depth = weight.in_features;
+  int64_t members = weight.format == Format::kMxfp4 ? 32 : weight.group_size;
+  if (members == 0) members = depth;
+  std::vector<int64_t> group_of(depth);
+  for (int64_t k = 0; k < depth; ++k) {
+    group_of[k] =
+        weight.g_idx.present() ? static_cast<int64_t>(weight.g_idx.get(0, k)) : k / members;
+  }
+  std::vector<Group> groups;
+  for (int64_t n = 0; n < weight.codes.rows(); ++n) {
+    groups.clear();
+    for (int64_t g = 0; g * members < depth; ++g) groups.emplace_back(weight, n, g);
+    for (int64_t k = 0; k < depth; ++k) {
+      const Group& group = groups[group_of[k]];
+      const double centred = code_value(weight, n, k) - group.zero;
+      const int64_t i = n * depth + k;
+      values[i] = centred * group.scale + group.offset;
+      sizes[i] = (std::fabs(centred) + (group.whole ? 0 : 1)) * std::fabs(group.scale) +
+                 std::fabs(group.offset);
+      inexact_sizes[i] = group.plain && std::fabs(centred) <= 256 ? 0 : sizes[i];
+    }
+  }
+}
+
+Reference::Reference(const Call& call) {
+  const Spec& spec = call.spec;
+  const ReferenceWeight w(call.weight);
+  const std::vector<double> all_x = activations(call);
+  const Permissions may(spec);
+  // Each fp32 operation on the way from a product to y may add 2^-24 of the sum of sizes. No chain
+  // of them is longer than one run of products, the sums of such runs, and the scales and bias.
+  const int64_t chain = std::min<int64_t>(spec.k, 512) + spec.k / 16 + 16;
+  const double fp32_u = static_cast<double>(chain) * 0x1p-24;
+  // Below fp32's normal range, x and products may lose everything.
+  constexpr double kUnderflow = 0x1p-126;
+
+  for (int64_t m = 0; m < spec.m; ++m) {
+    const double* x = all_x.data() + m * spec.k;
+    std::vector<double> slack = rounding_errors(x, spec.k, may, call.weight.g_idx.present());
+    for (int64_t k = 0; k < spec.k; ++k) slack[k] += std::fabs(x[k]) * fp32_u + kUnderflow;
+    for (int64_t n = 0; n < spec.n; ++n) {
+      double sum = call.bias.present() ? call.bias.get(0, n) : 0;
+      double bound = std::fabs(sum) * fp32_u + static_cast<double>(chain) * kUnderflow;
+      double inexact = 0;
+      for (int64_t k = 0, i = n * spec.k; k < spec.k; ++k, ++i) {
+        sum += x[k] * w.values[i];
+        bound += slack[k] * w.sizes[i];
+        inexact += std::fabs(x[k]) * w.inexact_sizes[i];
+      }
+      values.push_back(sum);
+      bounds.push_back(bound + inexact * may.weight_u);
+    }
+  }
+}
+
+std::string find_error(const Tensor& got, const std::vector<double>& values,
+                       const std::vector<double>& bounds) {
+  for (int64_t row = 0, i = 0; row < got.rows(); ++row) {
+    for (int64_t col = 0; col < got.cols(); ++col, ++i) {
+      const double value = got.get(row, col);
+      // Rounding is monotonic, so rounding the ends of the interval allows for one rounding
+      // exactly.
+      if (std::isfinite(values[i])
+              ? round_to(got.dtype(), values[i] - bounds[i]) <= value &&
+                    value <= round_to(got.dtype(), values[i] + bounds[i])
+              : value == values[i] || (std::isnan(value) && std::isnan(values[i]))) {
+        continue;
+      }
+      std::ostringstream out;
+      out.precision(9);
+      out << "element [" << row << ", " << col << "] is " << value << "; it should be " << values[i]
+          << " within " << bounds[i];
+      return out.str();
+    }
+  }
+  return got.gaps_are_untouched() ? "" : "a byte outside the elements was written";
+}
+
+}  // namespace woq::test
