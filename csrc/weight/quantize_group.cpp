@@ -78,6 +78,7 @@ class Grid {
   float squared_error(const float* weights, int64_t count) const {
     std::array<Floats, 4> sums = {};
     for (int64_t i = 0; i < count; i += GroupQuantizer::kPadding) {
+#pragma GCC unroll 4
       for (int64_t j = 0; j < 4; ++j) {
         const Floats steps = load(weights + i + j * kLanes) * inverse_;
         const Floats error = steps - nearest(steps);
@@ -109,6 +110,7 @@ int steps_below_zero(Range range, float step, int steps) {
 template <int kThresholds>
 Ints count_below(const std::array<float, 15>& thresholds, Floats values) {
   Ints count = {};
+#pragma GCC unroll 15
   for (int i = 0; i < kThresholds; ++i) count -= values > thresholds[i];  // true is -1
   return count;
 }

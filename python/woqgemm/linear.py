@@ -1,6 +1,6 @@
 """`y = x @ W.T + bias` for a quantized W, and the plan behind it."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,35 +24,49 @@ def woq_linear(
     rounded: "exact", "auto", "int16" or "int8". `out_dtype` defaults to x's dtype, and to fp32 for
     an MXFP4 x. With `batch_invariant`, a row's bits do not depend on the number of rows.
     """
-    layout = _layout(weight, bias)
-    packed = isinstance(weight, PackedWeight)
-    options = (precision, out_dtype, batch_invariant)
-    _check_options(*options)
-    require_type("bias", bias, Tensor, optional=True)
-    result: Tensor
+    w = weight
+    operands: tuple[Any, ...]
+    if isinstance(w, PackedWeight):
+        op, mxfp4_op = ops.linear_packed, ops.mxfp4_linear_packed
+        operands = w.data, bias, w.format, w.group_size or 0, w.in_features, w.out_features
+    else:
+        require_weight(w)
+        op, mxfp4_op = ops.linear, ops.mxfp4_linear
+        tensors = (w.codes, w.scales, w.zeros, w.offsets, w.g_idx)
+        operands = (*tensors, bias, w.format, w.group_size or 0, w.in_features)
+
+    # The autograd kernel is Python, and costs more than a small product: go below it where no
+    # gradient is wanted, and look at the arguments' types only once the dispatcher objects.
+    if (
+        type(x) is Tensor
+        and not torch.compiler.is_compiling()
+        and not (
+            torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False))
+        )
+    ):
+        try:
+            with torch._C._AutoDispatchBelowAutograd():
+                return cast(Tensor, op._op(x, *operands, precision, out_dtype, batch_invariant))
+        except RuntimeError:
+            _check_options(bias, precision, out_dtype, batch_invariant)
+            raise
+
+    _check_options(bias, precision, out_dtype, batch_invariant)
     if isinstance(x, QuantizedWeight):
         if x.format != "mxfp4" or x.offsets is not None or x.g_idx is not None:
             raise ValueError(f"x is {x}; a quantized x must come from quantize(x, 'mxfp4')")
-        op = ops.mxfp4_linear_packed if packed else ops.mxfp4_linear
-        result = op(x.codes, x.scales, x.in_features, *layout, *options)
-        return result
-    require_type("x", x, Tensor)
-    result = (ops.linear_packed if packed else ops.linear)(x, *layout, *options)
-    return result
+        op, operands = mxfp4_op, (x.codes, x.scales, x.in_features, *operands)
+    else:
+        require_type("x", x, Tensor)
+        operands = (x, *operands)
+    return cast(Tensor, op(*operands, precision, out_dtype, batch_invariant))
 
 
-def _layout(w: QuantizedWeight | PackedWeight, bias: Tensor | None) -> tuple[Any, ...]:
-    if isinstance(w, PackedWeight):
-        return w.data, bias, w.format, w.group_size or 0, w.in_features, w.out_features
-    require_weight(w)
-    tensors = (w.codes, w.scales, w.zeros, w.offsets, w.g_idx)
-    return (*tensors, bias, w.format, w.group_size or 0, w.in_features)
-
-
-def _check_options(precision: object, out_dtype: object, batch_invariant: object) -> None:
+def _check_options(bias: object, precision: object, out_dtype: object, invariant: object) -> None:
+    require_type("bias", bias, Tensor, optional=True)
     require_type("precision", precision, str)
     require_type("out_dtype", out_dtype, torch.dtype, optional=True)
-    require_type("batch_invariant", batch_invariant, bool)
+    require_type("batch_invariant", invariant, bool)
 
 
 def explain(
@@ -68,6 +82,6 @@ def explain(
     require_weight(weight)
     require_type("m", m, int)
     require_type("dtype", dtype, torch.dtype)
-    _check_options(precision, out_dtype, batch_invariant)
+    _check_options(None, precision, out_dtype, batch_invariant)
     op = ops.explain_packed if isinstance(weight, PackedWeight) else ops.explain
     return str(op(*weight._arguments(), m, dtype, precision, out_dtype, batch_invariant))

@@ -152,9 +152,9 @@ quantize = _define(
     _fake_quantize,
 )
 pack = _define(f"pack({_WEIGHT}) -> Tensor", _fake_pack)
+validate = _define(f"validate({_WEIGHT}) -> ()", lambda **_: None)
 
 # The rest read a tag or return no tensor, and never appear in a graph.
-validate = _define(f"validate({_WEIGHT}) -> ()")
 packed_size = _define(f"packed_size({_WEIGHT}) -> int")
 unpack = _define("unpack(Tensor packed) -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)")
 read_tag = _define(f"read_tag(Tensor packed) -> ({_LAYOUT}, int out_features)")

@@ -20,7 +20,7 @@ def require_type(name: str, value: object, kind: type, *, optional: bool = False
 
 
 def require_weight(weight: object) -> None:
-    if not isinstance(weight, QuantizedWeight | PackedWeight):
+    if not isinstance(weight, (QuantizedWeight, PackedWeight)):
         raise TypeError(
             f"weight has type {type(weight).__name__}; it must be QuantizedWeight or PackedWeight, "
             "such as woqgemm.quantize(weight, 'int8')"
@@ -71,8 +71,8 @@ class QuantizedWeight:
         self.format = format
         self.group_size = group_size or (32 if format == "mxfp4" else None)
         self.in_features = in_features
-        # Without data there is nothing to hand to C++ yet; every operator validates again.
-        if not torch.compiler.is_compiling() and codes.untyped_storage().device.type != "meta":
+        # A trace has no data to hand to C++, and every operator validates again.
+        if not torch.compiler.is_compiling():
             ops.validate(*self._arguments())
 
     @property

@@ -60,6 +60,11 @@ def quantize_model(
     return holder["model"]
 
 
+def matches(name: str, pattern: str) -> bool:
+    """Whether a pattern of `skip` covers the module of this dotted name."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
 def _user_name(name: str) -> str:
     return name.partition(".")[2]
 
@@ -83,10 +88,10 @@ def _names_by_weight(holder: nn.Module, skip: list[str]) -> list[list[str]]:
     skipped: set[str] = set()
     for pattern in skip:
         require_type("an item of skip", pattern, str)
-        matches = [n for n in modules if fnmatchcase(f".{_user_name(n)}.", f"*.{pattern}.*")]
-        if not matches:
+        found = [name for name in modules if matches(_user_name(name), pattern)]
+        if not found:
             raise ValueError(f"skip has {pattern!r}, which names no module of the model")
-        skipped.update(matches)
+        skipped.update(found)
 
     layers, embeddings, kept = defaultdict(list), defaultdict(list), set()
     for name, module in modules.items():

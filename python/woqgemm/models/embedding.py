@@ -30,7 +30,7 @@ class WoqEmbedding(nn.Embedding):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # A class that _tied_class made cannot be found by name, but the one it came from can.
         original = nn.Embedding if type(self) is WoqEmbedding else type(self).__bases__[0]
-        return _new_tied, (original,), self.__getstate__()
+        return _new_tied, (original,), nn.Module.__getstate__(self)
 
 
 @functools.cache

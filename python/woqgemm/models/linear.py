@@ -96,7 +96,8 @@ class WoqLinear(nn.Module):
         self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self.packed.device)).dtype
         # Module.type() casts integer buffers too, but these are bytes and not numbers.
         keeps_bytes = fn(self.packed.new_empty(0)).dtype == torch.uint8
-        super()._apply(lambda t: fn(t) if keeps_bytes or t is not self.packed else t, recurse)
+        apply: Callable[..., Any] = super()._apply
+        apply(lambda t: fn(t) if keeps_bytes or t is not self.packed else t, recurse)
         return self
 
     def _plain_tensors(self) -> dict[str, Tensor]:
