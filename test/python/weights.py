@@ -1,0 +1,49 @@
+"""Weights for tests: random ones of each kind, and ones whose products are known."""
+
+import reference
+import torch
+
+from woqgemm import QuantizedWeight
+
+KINDS = {
+    "int8": {"format": "int8"},
+    "int8-zeros": {"format": "int8", "zeros": "int"},
+    "int8-groups": {"format": "int8", "group_size": 32},
+    "int8-all": {"format": "int8", "group_size": 48, "zeros": "float", "offsets": True},
+    "int4": {"format": "int4"},
+    "int4-groups": {"format": "int4", "group_size": 16},
+    "int4-zeros": {"format": "int4", "group_size": 128, "zeros": "int"},
+    "int4-float-zeros": {"format": "int4", "group_size": 32, "zeros": "float"},
+    "int4-offsets": {"format": "int4", "group_size": 64, "offsets": True},
+    "int4-act-order": {"format": "int4", "group_size": 32, "zeros": "int", "g_idx": True},
+    "mxfp4": {"format": "mxfp4"},
+    "nf4": {"format": "nf4", "group_size": 64},
+}
+
+CODE_OF_ONE = {"int8": 1, "int4": 9, "mxfp4": 2, "nf4": 15}
+CODE_OF_ZERO = {"int8": 0, "int4": 8, "mxfp4": 0, "nf4": 7}
+
+
+def random_weight(kind, n, k):
+    return QuantizedWeight(**reference.random_fields(n=n, k=k, **KINDS[kind]))
+
+
+def from_codes(format, codes, scales=None, **options):
+    """A weight from one code an element, with scales of 1 unless they are given."""
+    if scales is None:
+        scales = torch.tensor(127, dtype=torch.uint8) if format == "mxfp4" else torch.tensor(1.0)
+    stored = codes.to(torch.int8) if format == "int8" else reference.to_nibbles(codes)
+    return QuantizedWeight(stored, scales, format, in_features=codes.shape[1], **options)
+
+
+def ones(format, n, k, scales=None, **options):
+    return from_codes(format, torch.full((n, k), CODE_OF_ONE[format]), scales, **options)
+
+
+def replace(weight, **fields):
+    return QuantizedWeight(**(vars(weight) | fields))
+
+
+def map_tensors(weight, function):
+    tensors = {name: t for name, t in vars(weight).items() if torch.is_tensor(t)}
+    return replace(weight, **{name: function(t) for name, t in tensors.items()})
