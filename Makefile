@@ -14,7 +14,8 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 SOURCES = $(shell find csrc templates test benchmarks examples -name '*.h' -o -name '*.cpp')
 
 .DEFAULT_GOAL := build
-.PHONY: venv configure build test-build test test-full lint format demo clean
+.PHONY: venv configure build lint format demo clean
+.PHONY: test-packages test-build test test-newest-torch test-full
 .NOTPARALLEL:
 
 $(PYTHON):
@@ -35,20 +36,27 @@ build: configure
 	cmake --build build -j $(JOBS) --target woqgemm_ops
 	@cmake --install build --prefix python --component python
 
-.PHONY: test-packages
 test-packages: venv
 	@scripts/system-packages.sh g++ libgtest-dev libbenchmark-dev libxbyak-dev libdnnl-dev
 	@$(PYTHON) scripts/python-packages.py test
 
 test-build: test-packages build
-	@cmake -B build -S . --log-level=WARNING -DWOQ_BUILD_TESTS=ON -DWOQ_BUILD_BENCHMARKS=ON
+	@cmake -S . -B build --log-level=WARNING -DWOQ_BUILD_TESTS=ON -DWOQ_BUILD_BENCHMARKS=ON
 	cmake --build build -j $(JOBS)
 
 test:: test-build
 	ctest --test-dir build --output-on-failure -j $(JOBS)
 	$(PYTHON) -m pytest -q
 
-test-full:: test
+# The tests that touch torch's API, on its newest release, from a wheel built against the oldest.
+NEWEST_TORCH := 2.14.1
+TORCH_API_TESTS = $(wildcard $(patsubst %,test/python/test_%.py,\
+  ops models adopt bad_input public_api inductor*))
+test-newest-torch: test-packages build
+	scripts/test-on-torch.sh $(PYTHON) $(abspath $(DEPS))/torch-$(NEWEST_TORCH) $(NEWEST_TORCH) \
+	  $(TORCH_API_TESTS)
+
+test-full:: test test-newest-torch
 	$(PYTHON) -m pytest -q -m slow
 
 lint: test-build

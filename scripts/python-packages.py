@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.metadata
-import os
 import shutil
 import subprocess
 import sys
@@ -19,7 +18,7 @@ else:
 
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-TORCH = "torch==2.13.0"
+DEFAULT_TORCH = "2.13.0"
 TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
@@ -48,41 +47,44 @@ def requirements_of(extra: str) -> list[str]:
     return found
 
 
-def install_torch() -> bool:
+def install_torch(version: str) -> bool:
     """Tries pip's own sources for a CPU build, then PyTorch's index, then takes any build."""
-    print(f"Installing {TORCH}", flush=True)
-    from_index = ["--retries=1", "--timeout=20", "--index-url", TORCH_CPU_INDEX, TORCH]
+    wanted = f"torch=={version}"
+    print(f"Installing {wanted}", flush=True)
+    from_index = ["--retries=1", "--timeout=20", "--index-url", TORCH_CPU_INDEX, wanted]
     return (
-        pip_install(f"{TORCH}+cpu", quiet=True)
+        pip_install(f"{wanted}+cpu", quiet=True)
         or pip_install(*from_index, quiet=True)
-        or pip_install(TORCH)
+        or pip_install(wanted)
     )
+
+
+def declare_backend() -> None:
+    """Lets torch.compile find backend="woqgemm" wherever the checkout is on Python's path."""
+    info = ROOT / "python/woqgemm.egg-info"
+    info.mkdir(exist_ok=True)
+    backend = PROJECT["project"]["entry-points"]["torch_dynamo_backends"]["woqgemm"]
+    (info / "PKG-INFO").write_text("Metadata-Version: 2.1\nName: woqgemm\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(f"[torch_dynamo_backends]\nwoqgemm = {backend}\n")
 
 
 def link_checkout() -> None:
     """Does what an editable install would, without a second build."""
-    site = Path(sysconfig.get_path("purelib"))
-    (site / "woqgemm.pth").write_text(f"{ROOT / 'python'}\n")
-    info = site / "woqgemm-0.dist-info"
-    info.mkdir(exist_ok=True)
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: woqgemm\nVersion: 0\n")
-    backend = PROJECT["project"]["entry-points"]["torch_dynamo_backends"]["woqgemm"]
-    (info / "entry_points.txt").write_text(f"[torch_dynamo_backends]\nwoqgemm = {backend}\n")
+    (Path(sysconfig.get_path("purelib")) / "woqgemm.pth").write_text(f"{ROOT / 'python'}\n")
     command = Path(sysconfig.get_path("scripts")) / "woqgemm"
     command.write_text('#!/bin/sh\nexec "$(dirname "$0")/python" -m woqgemm "$@"\n')
     command.chmod(0o755)
-    # With a record of the files, `pip install .` can replace all this.
-    files = [site / "woqgemm.pth", command, *{*info.iterdir(), info / "RECORD"}]
-    (info / "RECORD").write_text("".join(f"{os.path.relpath(f, site)},,\n" for f in files))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("extras", nargs="*", help="optional dependencies to include")
     parser.add_argument("--link", action="store_true", help="make the checkout importable")
+    parser.add_argument("--torch", help="install this release, whichever is there")
     args = parser.parse_args()
 
-    if not is_installed("torch") and not install_torch():
+    has_torch = is_installed(f"torch=={args.torch}" if args.torch else "torch")
+    if not has_torch and not install_torch(args.torch or DEFAULT_TORCH):
         return 1
     wanted = PROJECT["project"]["dependencies"] + PROJECT["build-system"]["requires"]
     wanted += [r for extra in args.extras for r in requirements_of(extra)]
@@ -93,7 +95,8 @@ def main() -> int:
         print("Installing", *missing, flush=True)
         if not pip_install(*missing):
             return 1
-    if args.link and not (Path(sysconfig.get_path("purelib")) / "woqgemm").exists():
+    declare_backend()
+    if args.link:
         link_checkout()
     return 0
 
