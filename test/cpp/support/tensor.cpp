@@ -10,6 +10,13 @@
 #include <new>
 
 namespace woq::test {
+namespace {
+
+bool all_poison(const std::byte* bytes, size_t size) {
+  return bytes[0] == std::byte{0xFF} && std::memcmp(bytes, bytes + 1, size - 1) == 0;
+}
+
+}  // namespace
 
 // 2^order pages, with an unmapped one at each end. They are reused, since mapping them anew would
 // cost more than a small case does.
@@ -77,6 +84,8 @@ void Tensor::fill(double value) {
 
 void Tensor::poison() { std::memset(watched_, 0xFF, watched_size_); }
 
+bool Tensor::is_poisoned() const { return all_poison(watched_, watched_size_); }
+
 std::vector<uint64_t> Tensor::bits() const {
   std::vector<uint64_t> result;
   result.reserve(rows() * cols());
@@ -96,7 +105,7 @@ bool Tensor::gaps_are_untouched() const {
       std::memset(&copy[at(row, col) - watched_], 0xFF, bytes_of(dtype()));
     }
   }
-  return std::all_of(copy.begin(), copy.end(), [](std::byte b) { return b == std::byte{0xFF}; });
+  return all_poison(copy.data(), copy.size());
 }
 
 }  // namespace woq::test

@@ -51,6 +51,7 @@ class Tensor {
   }
 
   void poison();  // back to 0xFF
+  bool is_poisoned() const;
   // The bits of each element as a double, in row-major order. All NaNs have the same.
   std::vector<uint64_t> bits() const;
   // Whether the bytes between and around the elements are still 0xFF.

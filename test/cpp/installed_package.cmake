@@ -1,0 +1,48 @@
+# Installs the C++ package into an empty prefix, moves it, and uses it as another project would.
+# Takes SOURCE, BUILD, SCRATCH, CXX, NM and READELF.
+function(run)
+  execute_process(COMMAND ${ARGN} RESULT_VARIABLE status OUTPUT_VARIABLE text ERROR_VARIABLE text)
+  if(NOT status EQUAL 0)
+    message(FATAL_ERROR "${ARGN} failed:\n${text}")
+  endif()
+  set(output "${text}" PARENT_SCOPE)
+endfunction()
+
+file(REMOVE_RECURSE ${SCRATCH})
+run(${CMAKE_COMMAND} --install ${BUILD} --component cpp --prefix ${SCRATCH}/first)
+set(prefix "${SCRATCH}/moved prefix")
+file(RENAME ${SCRATCH}/first ${prefix})
+
+run(${CMAKE_COMMAND} -S ${SOURCE}/examples/cpp -B ${SCRATCH}/example
+  -DCMAKE_PREFIX_PATH=${prefix} -DCMAKE_CXX_COMPILER=${CXX} "-DCMAKE_CXX_FLAGS=-Wall -Wextra -Werror")
+run(${CMAKE_COMMAND} --build ${SCRATCH}/example)
+run(${SCRATCH}/example/linear)
+if(NOT output MATCHES "^10 10 100\n30 11 250\n")
+  message(FATAL_ERROR "The example printed:\n${output}")
+endif()
+
+file(GLOB_RECURSE library ${prefix}/libwoqgemm.so)
+run(${READELF} --dynamic ${library})
+string(REGEX MATCHALL "\\(NEEDED\\)[^\n]*" needed "${output}")
+if(NOT needed)
+  message(FATAL_ERROR "No dependencies were found in:\n${output}")
+endif()
+list(FILTER needed EXCLUDE REGEX "\\[(lib(c|m|stdc\\+\\+|gcc_s|g?omp|pthread)\\.so|ld-linux)")
+if(needed)
+  message(FATAL_ERROR "The library needs more than the C++ and OpenMP runtimes: ${needed}")
+endif()
+
+# The exported symbols are exactly those in exported_symbols.txt, which only ever grows.
+run(${NM} --dynamic --defined-only --demangle --format=just-symbols ${library})
+string(REPLACE "[abi:cxx11]" "" output "${output}")
+string(REGEX MATCHALL "[^\n]+" exported "${output}")
+file(STRINGS ${CMAKE_CURRENT_LIST_DIR}/exported_symbols.txt public)
+set(extra ${exported})
+list(REMOVE_ITEM extra ${public})
+list(REMOVE_ITEM public ${exported})
+if(extra OR public)
+  list(JOIN extra "\n " extra)
+  list(JOIN public "\n " public)
+  message(FATAL_ERROR "Exported but not listed:\n ${extra}\nListed but not exported:\n ${public}")
+endif()
+file(REMOVE_RECURSE ${SCRATCH})

@@ -1,0 +1,231 @@
+// What each precision promises, and the promise that the bits depend on nothing but the engine.
+#include <algorithm>
+#include <cmath>
+
+#include "suite.h"
+
+namespace woq::test {
+namespace {
+
+double relative_error(const Tensor& y, const Reference& reference) {
+  double error = 0;
+  double size = 0;
+  for (int64_t i = 0; i < y.rows() * y.cols(); ++i) {
+    error += std::pow(y.get(i / y.cols(), i % y.cols()) - reference.values[i], 2);
+    size += std::pow(reference.values[i], 2);
+  }
+  return std::sqrt(error / size);
+}
+
+// The checks that everything else rests on must themselves be able to fail.
+TEST(Checker, NoticesOneMissingProductUnderEveryPrecision) {
+  for (const Precision precision : kPrecisions) {
+    Spec spec = shaped(4, 16, 64);
+    spec.precision = precision;
+    Call call(spec);
+    const Reference reference(call);
+    Runner(call, machine_up_to(Isa::kPortable)).run_public();
+    EXPECT_EQ(find_error(call.y, reference), "");
+    for (int64_t m = 0; m < spec.m; ++m) call.x.set(m, 63, 0);
+    Runner(call, machine_up_to(Isa::kPortable)).run_public();
+    EXPECT_NE(find_error(call.y, reference), "") << label(precision);
+  }
+}
+
+TEST(Checker, NoticesAnUnwrittenElementAndAStrayWrite) {
+  Placement padded;
+  padded.padding = 1;
+  Tensor y(DType::kFloat16, 2, 1, padded);
+  y.set(0, 0, 1);
+  EXPECT_NE(find_error(y, {1, 1}, {kInf, kInf}), "");
+  y.set(1, 0, 1);
+  EXPECT_EQ(find_error(y, {1, 1}, {0, 0}), "");
+  y.set(0, 1, 1);
+  EXPECT_NE(find_error(y, {1, 1}, {0, 0}), "");
+}
+
+using Accuracy = IsaTest;
+WOQ_FOR_EACH_ISA(Accuracy);
+
+TEST_P(Accuracy, WideRowsHaveTheTypicalErrorOfTheirPrecision) {
+  struct Row {
+    Precision precision;
+    DType x;
+    DType y;
+    double limit;
+  };
+  // With a 16-bit y the limit is for two equal errors that add in quadrature: one is y's rounding.
+  constexpr DType kFp32 = DType::kFloat32;
+  const Row rows[] = {{Precision::kExact, DType::kBFloat16, kFp32, 1e-5},
+                      {Precision::kAuto, kFp32, kFp32, 1e-5},
+                      {Precision::kAuto, DType::kBFloat16, kFp32, 1e-5},
+                      {Precision::kAuto, DType::kBFloat16, DType::kBFloat16, 2e-3 * std::sqrt(2)},
+                      {Precision::kAuto, DType::kFloat16, DType::kFloat16, 2.5e-4 * std::sqrt(2)},
+                      {Precision::kInt16, kFp32, kFp32, 1e-4},
+                      {Precision::kInt8, kFp32, kFp32, 1e-2}};
+  for (const Row& row : rows) {
+    for (const Format format : kAllFormats) {
+      Spec spec = shaped(16, 48, 2048);
+      spec.weight.format = format;
+      spec.weight.group_size = format == Format::kInt8 ? 0 : 32;
+      spec.precision = row.precision;
+      spec.x_dtype = row.x;
+      spec.y_dtype = row.y;
+      Call call(spec);
+      Random random(1);
+      call.x.generate([&](int64_t, int64_t) { return random.bell(); });
+      const Reference reference(call);
+      expect_each(call, [&] {
+        const double error = relative_error(call.y, reference);
+        return error < row.limit ? "" : "the relative error is " + testing::PrintToString(error);
+      });
+    }
+  }
+}
+
+// W is the identity, so y is x as the kernels saw it. Without the guard, the small values of a
+// block would lose bits that x's own type has.
+TEST_P(Accuracy, TheGuardKeepsSmallValuesExactWhenTheyAreTheMajority) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    const int digits = dtype == DType::kBFloat16 ? 8 : 11;
+    for (const int large_in_16 : {1, 7}) {
+      Spec spec = shaped(14, 128, 128);
+      spec.x_dtype = spec.y_dtype = dtype;
+      Call call(spec);
+      call.weight.codes.generate([](int64_t n, int64_t k) { return n == k ? 1.0 : 0.0; });
+      call.weight.scales.fill(1);
+      const double small = 1 + power_of_two(1 - digits);  // it needs its last bit
+      call.x.generate([&](int64_t m, int64_t k) {
+        return k % 16 < large_in_16 ? 1.5 * power_of_two(static_cast<int>(m) + 1) : small;
+      });
+      expect_exactly(call, [&](int64_t m, int64_t n) { return call.x.get(m, n); });
+    }
+  }
+}
+
+TEST_P(Accuracy, RowsDoNotAffectEachOther) {
+  for (const double intruder : {kNan, kInf, 1e30, 1e4}) {
+    for (const Spec& spec : variants_of(shaped(9, 20, 200))) {
+      Call call(spec);
+      Runner runner(call, machine());
+      runner.run(runner.default_plan());
+      std::vector<uint64_t> expected = call.y.bits();
+      call.x.set(4, 130, intruder);
+      runner.run(runner.default_plan());
+      const std::vector<uint64_t> got = call.y.bits();
+      std::copy_n(got.begin() + 4 * spec.n, spec.n, expected.begin() + 4 * spec.n);
+      EXPECT_TRUE(got == expected) << to_string(spec);
+      EXPECT_EQ(find_error(call.y, Reference(call)), "") << to_string(spec);
+    }
+  }
+}
+
+// Column n has the scale code n. x is sized to keep y within range at each end in turn.
+TEST_P(Accuracy, EveryE8m0CodeScalesEveryE2m1Code) {
+  for (const Spec& base : variants_of(shaped(16, 256, 32))) {
+    if (base.weight.format != Format::kMxfp4) continue;
+    for (const double size : {0x1p-4, 0x1p20}) {
+      Call call(base);
+      call.weight.scales.generate([](int64_t n, int64_t) { return static_cast<double>(n); });
+      for (int64_t n = 0; n < base.n; ++n) {
+        for (int k = 0; k < base.k; ++k) call.weight.set_code(n, k, k % 16);
+      }
+      call.x.generate([&](int64_t m, int64_t k) { return m == k ? size : 0; });
+      expect_right(call);
+    }
+  }
+}
+
+TEST_P(Accuracy, AnMxfp4XIsNeverRounded) {
+  for (const int64_t m : {1, 19}) {
+    for (Spec spec : variants_of(shaped(m, 20, 161))) {
+      if (spec.precision == Precision::kExact) spec.precision = Precision::kInt8;
+      spec.mxfp4_x = true;
+      spec.y_dtype = DType::kFloat32;
+      Call call(spec);
+      if (spec.weight.format != Format::kMxfp4) {
+        expect_right(call);
+        continue;
+      }
+      // The scales are near each other, so every sum of products fits fp32.
+      const Reference reference(call);
+      expect_exactly(call, [&](int64_t i, int64_t n) { return reference.values[i * spec.n + n]; });
+    }
+  }
+}
+
+using SameBits = IsaTest;
+WOQ_FOR_EACH_ISA(SameBits);
+
+Spec with_several_segments(int64_t m, int64_t n) {
+  Spec spec = shaped(m, n, 2200);
+  spec.weight.group_size = 64;
+  spec.weight.zeros = {Extent::kGroup, DType::kUInt8, {}};
+  spec.x_values = Values::kOutliers;
+  return spec;
+}
+
+// An fp32 y shows every bit. Only `auto` needs a 16-bit y to use its faster engines.
+Spec showing_most_bits(Spec spec) {
+  if (spec.precision != Precision::kAuto) spec.y_dtype = DType::kFloat32;
+  return spec;
+}
+
+TEST_P(SameBits, ForAnyNumberOfThreads) {
+  for (const Spec& base : {with_several_segments(1, 70), with_several_segments(18, 40)}) {
+    for (const Spec& spec : variants_of(base)) {
+      Call call(showing_most_bits(spec));
+      Runner runner(call, machine());
+      for (Plan plan : plans_of(runner)) {
+        runner.run(plan);
+        const std::vector<uint64_t> serial = call.y.bits();
+        for (const int threads : {2, 3, 7, 64}) {
+          plan.threads = threads;
+          plan.split_k = threads != 2;
+          runner.run(plan);
+          ASSERT_TRUE(call.y.bits() == serial) << to_string(spec) << "\n" << to_string(plan);
+        }
+      }
+    }
+  }
+}
+
+TEST_P(SameBits, ForEveryCandidatePlanOfAnEngine) {
+  std::vector<Spec> specs = variants_of(with_several_segments(18, 40));
+  specs.push_back(shaped(64, 1024, 256));
+  for (Spec& spec : specs) {
+    spec.threads = 3;
+    Call call(showing_most_bits(spec));
+    const Reference reference(call);
+    Runner runner(call, machine());
+    const Plan best = runner.default_plan();
+    runner.run(best);
+    const std::vector<uint64_t> expected = call.y.bits();
+    for (const Plan& plan : runner.candidates()) {
+      runner.run(plan);
+      ASSERT_EQ(find_error(call.y, reference), "") << to_string(spec) << "\n" << to_string(plan);
+      ASSERT_TRUE(plan.numerics.engine != best.numerics.engine || call.y.bits() == expected)
+          << to_string(spec) << "\n"
+          << to_string(plan);
+    }
+  }
+}
+
+TEST_P(SameBits, ForEveryMWhenBatchInvariant) {
+  for (Spec spec : variants_of(with_several_segments(35, 5))) {
+    spec.k = 1100;
+    spec.batch_invariant = true;
+    std::vector<uint64_t> longest;
+    for (; spec.m > 0; --spec.m) {
+      Call call(showing_most_bits(spec));
+      Runner runner(call, machine());
+      runner.run(runner.default_plan());
+      const std::vector<uint64_t> bits = call.y.bits();
+      if (longest.empty()) longest = bits;
+      ASSERT_TRUE(std::equal(bits.begin(), bits.end(), longest.begin())) << to_string(spec);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace woq::test
