@@ -37,9 +37,8 @@ struct Outlier {
 // Converted x. Within each 8 values, k is in the order in which the format decodes it.
 struct ATile {
   const std::byte* values;
-  int64_t lda;  // bytes between rows
-  const XBlock* blocks;
-  int64_t ld_blocks;  // blocks between rows
+  const std::byte* blocks;  // XBlocks
+  int64_t lda;              // bytes between rows, of both: one set of row addresses serves them
 };
 
 // The parameters of W, in fp32. Those of panel p, block b and column j < kPanel are at
@@ -86,7 +85,7 @@ struct Product {
   int32_t kc;     // a multiple of kMaxBlock
   LoopOrder order;
   std::byte* buffer;      // 64-byte aligned, for dequantized B
-  const std::byte* next;  // the codes that are wanted after these: only ever prefetched
+  const std::byte* next;  // for `multiply`: the codes that are wanted next, to prefetch
   int64_t next_bytes;
 };
 

@@ -71,11 +71,11 @@ ConvertedX::ConvertedX(const Setup& setup, int64_t rows, ScratchLayout& shared,
   how_ = {numerics.block,       32 / info_of(setup.problem.format).bits,
           setup.stages.bias,    setup.stages.unit,
           numerics.guard_ratio, numerics.power_of_two};
-  lda_ = odd_lines(numerics.segment * numerics.engine->value_bytes);
-  ld_blocks_ = numerics.segment / numerics.block;
+  blocks_at_ = numerics.segment * numerics.engine->value_bytes;
+  lda_ =
+      odd_lines(blocks_at_ + numerics.segment / numerics.block * int64_t{sizeof(kernel::XBlock)});
   const int64_t pieces = rows * numerics.segments;
-  values_ = shared.add<std::byte>(pieces * lda_);
-  blocks_ = shared.add<kernel::XBlock>(pieces * ld_blocks_);
+  rows_of_x_ = shared.add<std::byte>(pieces * lda_);
   counts_ = shared.add<int32_t>(pieces);
   outliers_ = sparse.add<kernel::Outlier>(pieces * numerics.segment);
   widened_ = per_thread.add<float>(numerics.segment);
@@ -89,9 +89,10 @@ void ConvertedX::convert(int64_t job_row, int64_t row, int segment,
   float* widened = widened_.in(thread_scratch);
   read_x(setup_, row_index != nullptr ? row_index[job_row] : job_row, setup_.segment_start(segment),
          depth, widened);
+  std::byte* values = rows_of_x_.in(shared_) + at * lda_;
+  auto* blocks = reinterpret_cast<kernel::XBlock*>(values + blocks_at_);
   counts_.in(shared_)[at] =
-      setup_.stages.convert(widened, depth, how_, values_.in(shared_) + at * lda_,
-                            blocks_.in(shared_) + at * ld_blocks_, outliers(row, segment));
+      setup_.stages.convert(widened, depth, how_, values, blocks, outliers(row, segment));
 }
 
 }  // namespace woq

@@ -22,9 +22,8 @@ class ConvertedX {
   void convert(int64_t job_row, int64_t row, int segment, std::byte* thread_scratch) const;
 
   kernel::ATile tile(int64_t row, int segment) const {
-    const int64_t at = index(row, segment);
-    return {values_.in(shared_) + at * lda_, lda_, blocks_.in(shared_) + at * ld_blocks_,
-            ld_blocks_};
+    const std::byte* values = rows_of_x_.in(shared_) + index(row, segment) * lda_;
+    return {values, values + blocks_at_, lda_};
   }
 
   int32_t outlier_count(int64_t row, int segment) const {
@@ -42,9 +41,8 @@ class ConvertedX {
   kernel::Conversion how_;
   int64_t rows_;
   int64_t lda_;
-  int64_t ld_blocks_;
-  Slot<std::byte> values_;
-  Slot<kernel::XBlock> blocks_;
+  int64_t blocks_at_;  // bytes into a row
+  Slot<std::byte> rows_of_x_;
   Slot<int32_t> counts_;
   Slot<kernel::Outlier> outliers_;
   Slot<float> widened_;

@@ -38,7 +38,7 @@ Product TileProduct::part_of(const Product& whole, int32_t k, int32_t panel) con
   part.depth = std::min(whole.kc, whole.depth - k);
   part.panels = std::min(engine.nr / kPanel, whole.panels - panel);
   part.a.values += int64_t{k} * engine.value_bytes;
-  part.a.blocks += block;
+  part.a.blocks += block * sizeof(kernel::XBlock);
   part.b.codes = codes_at(k, panel);
   kernel::GroupTile& groups = part.b.groups;
   const int64_t at =
@@ -77,7 +77,7 @@ void TileProduct::multiply_horizontally(const Product& whole) const {
         if (row != 0) part.next_bytes = 0;
         part.rows = std::min(engine.mr, whole.rows - row);
         part.a.values += row * part.a.lda;
-        part.a.blocks += row * part.a.ld_blocks;
+        part.a.blocks += row * part.a.lda;
         part.c.values += row * part.c.ldc;
         setup_.stages.multiply(part);
       }
@@ -101,7 +101,7 @@ void TileProduct::multiply_segment(const Tile& tile, const WeightView& weight, i
                   plan.order,
                   buffer_.in(scratch),
                   /*next=*/nullptr,
-                  /*next_bytes=*/512};
+                  /*next_bytes=*/0};
   if (tile.rows <= plan.fused_rows || setup_.stages.multiply == nullptr) {
     setup_.stages.fused(product);
   } else if (plan.order == kernel::LoopOrder::kVertical) {

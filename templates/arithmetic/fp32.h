@@ -12,7 +12,7 @@ struct Arithmetic {
   }
 
   static WOQ_INLINE Vector broadcast(const std::byte* x) { return splat(load<float>(x)); }
-  static WOQ_INLINE Vector start(const XBlock& /*x*/) { return Vector{}; }
+  static WOQ_INLINE Vector start(const std::byte* /*block*/) { return Vector{}; }
   static WOQ_INLINE Vector dot(Vector sum, Vector x, Vector w) { return multiply_add(x, w, sum); }
   static WOQ_INLINE Vector finish(Vector sum) { return sum; }
 };

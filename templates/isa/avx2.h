@@ -6,10 +6,16 @@ WOQ_INLINE __m256i raw(VU v) { return as<__m256i>(v); }
 WOQ_INLINE __m128i low_half(VI v) { return _mm256_castsi256_si128(as<__m256i>(v)); }
 WOQ_INLINE __m128i high_half(VI v) { return _mm256_extracti128_si256(as<__m256i>(v), 1); }
 
-// Keeps GCC from re-associating a chain of integer sums, which makes it spill.
-WOQ_INLINE VU pinned(VU v) {
-  asm volatile("" : "+x"(v));
-  return v;
+// Adds to an accumulator. Given a chain of plain integer sums, GCC re-associates it, moves the
+// accumulators from register to register, and spills.
+WOQ_INLINE VU accumulate_int32(VU sum, VU v) {
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(v));
+  return sum;
+}
+
+WOQ_INLINE VU accumulate_int16(VU sum, VU v) {
+  asm volatile("vpaddw %1, %0, %0" : "+x"(sum) : "x"(v));
+  return sum;
 }
 
 WOQ_INLINE VF multiply_add(VF a, VF b, VF c) { return _mm256_fmadd_ps(a, b, c); }
