@@ -41,8 +41,12 @@ def measure_packing(layer: Layer, threads: int, rounds: int) -> Packing:
         [],
         [],
     )
+
+    def pack() -> torch.Tensor:
+        return weight.pack().data
+
     for _ in range(rounds):
-        for samples, make in ((packing.pack, lambda: weight.pack().data), (packing.memcpy, memcpy)):
+        for samples, make in ((packing.pack, pack), (packing.memcpy, memcpy)):
             start = time.perf_counter()
             kept.append(make())
             samples.append(time.perf_counter() - start)

@@ -30,13 +30,13 @@ def last_cache_bytes() -> int:
 
 
 def fresh_huge_pages(size: int) -> Tensor:
-    """Bytes that were never touched, on huge pages where the kernel grants them."""
-    memory = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    data = torch.frombuffer(memory, dtype=torch.uint8)
-    start = -data.data_ptr() % _HUGE_PAGE
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
-    return data[start : start + size]
+    """Untouched bytes, allocated as a packed weight's are: on huge pages where whole ones fit."""
+    data = torch.empty(size, dtype=torch.uint8)
+    skipped = -data.data_ptr() % _HUGE_PAGE
+    if (whole := (size - skipped) // _HUGE_PAGE * _HUGE_PAGE) > 0:
+        start = ctypes.c_void_p(data.data_ptr() + skipped)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(whole), mmap.MADV_HUGEPAGE)
+    return data
 
 
 class Probes:

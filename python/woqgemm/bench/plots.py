@@ -31,7 +31,7 @@ _PEER_STYLES = {
     "dense-fp32": ("#707070", "X"),
     "dense": ("#b0b0b0", "x"),
 }
-_LIMIT = {"color": "black", "linewidth": 1.0, "linestyle": "--"}
+_LIMIT: dict[str, Any] = {"color": "black", "linewidth": 1.0, "linestyle": "--"}
 
 
 def _group(cases: Iterable[Case], key: Callable[[Case], Key]) -> dict[Key, list[Case]]:
@@ -58,7 +58,7 @@ def _figure(title: str, panels: int, size: tuple[float, float]) -> tuple[Figure,
     rows = math.ceil(panels / columns)
     inches = (max(size[0] * columns, 7.5), size[1] * rows + 1.0)
     figure = Figure(figsize=inches, dpi=130, layout="constrained")
-    figure.suptitle(title, fontweight="bold", parse_math=False)
+    figure.suptitle(title, size=11.5, parse_math=False)
     axes = [figure.add_subplot(rows, columns, i + 1) for i in range(panels)]
     for panel in axes:
         panel.grid(color="#e6e6e6", linewidth=0.7)
@@ -68,12 +68,13 @@ def _figure(title: str, panels: int, size: tuple[float, float]) -> tuple[Figure,
 
 
 def _add_legend(figure: Figure) -> None:
-    entries = {}
+    entries: dict[str, Any] = {}
     for panel in figure.axes:
         handles, labels = panel.get_legend_handles_labels()
         entries.update(zip(labels, handles, strict=True))
     if entries:
-        columns = int(figure.get_figwidth() / 2)
+        rows = math.ceil(len(entries) / int(figure.get_figwidth() / 1.8))
+        columns = math.ceil(len(entries) / rows)
         figure.legend(
             entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False
         )
@@ -88,9 +89,29 @@ def _limit_gflops(case: Case) -> float:
     return min(from_memory, statistics.median(case.peaks[engine])) / 1e9
 
 
+def _label_leads(panel: Axes, row: list[Case], colour: str) -> None:
+    """Writes our first variant's speed against the best peer over each of its points."""
+    for case in row:
+        ours, best = next((r for r in case.results if r.ours), None), case.best_peer()
+        if ours and best:
+            panel.annotate(
+                f"{ours.speed_against(best):.2f}×",
+                (case.m, case.flops / ours.seconds / 1e9),
+                (0, 8),
+                textcoords="offset points",
+                ha="center",
+                color=colour,
+                size=8.5,
+                weight="bold",
+                bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 0.5},
+            )
+
+
 def _speed_figure(cases: list[Case], cpu: str) -> Figure:
     shapes, styles = _group(cases, lambda case: (case.n, case.k)), _styles(cases)
     title = f"{cases[0].kind}, {thread_text(cases[0].threads)}\n{cpu}"
+    if any(case.best_peer() for case in cases):
+        title += "; labels give the speed against the best peer"
     figure, axes = _figure(title, len(shapes), (5.0, 3.3))
     for panel, ((n, k), row) in zip(axes, shapes.items(), strict=True):
         row.sort(key=lambda case: case.m)
@@ -104,6 +125,8 @@ def _speed_figure(cases: list[Case], cpu: str) -> Figure:
         if not all(map(math.isnan, limits)):
             panel.plot(ms, limits, marker="_", label="machine's limit", **_LIMIT)
         ticks = ms if len(ms) <= 10 else [m for m in ms if m & (m - 1) == 0]
+        _label_leads(panel, [case for case in row if case.m in ticks], _OUR_COLOURS[0])
+        panel.margins(x=0.07, y=0.1)
         panel.set_xscale("log", base=2)
         panel.set_xticks(ticks, [str(m) for m in ticks])
         panel.xaxis.set_minor_locator(NullLocator())
@@ -126,7 +149,8 @@ def _draw_roofs(panel: Axes, cases: list[Case], left: float, right: float) -> No
         ridge = max(min(peak / bandwidth, right), left)
         xs = [left, ridge, right]
         panel.plot(xs, [min(x * bandwidth, peak) for x in xs], **_LIMIT)
-        panel.text(right, peak * 1.04, f"{engine}: {peak:.0f} GFLOP/s", ha="right", fontsize=9)
+        label = f"{engine}: {peak:.0f} GFLOP/s"
+        panel.annotate(label, (right, peak), (0, 5), textcoords="offset points", ha="right", size=9)
     note = f"reading: {bandwidth:.1f} GB/s"
     panel.text(0.02, 0.97, note, transform=panel.transAxes, va="top", fontsize=9)
 
@@ -144,7 +168,7 @@ def _roofline_figure(cases: list[Case], cpu: str) -> Figure:
         intensities = [case.flops / case.weight_bytes for case in group]
         _draw_roofs(panel, group, min(intensities) / 1.5, max(intensities) * 1.5)
         panel.set(xscale="log", yscale="log", title=thread_text(threads), ylabel="GFLOP/s")
-        panel.set_xlabel("FLOP a byte of the quantized weight")
+        panel.set_xlabel("FLOP per byte of quantized weight")
         panel.margins(y=0.1)
         for axis in (panel.xaxis, panel.yaxis):
             axis.set_major_locator(LogLocator(subs=(1, 2, 5)))

@@ -77,8 +77,9 @@ class Case:
         return f"{self.kind}, {self.where}, {thread_text(self.threads)}"
 
     def best_peer(self) -> Result | None:
+        """The peer against which the first result, round by round, does worst."""
         peers = [r for r in self.results if not r.ours and not r.stopped_early]
-        return min(peers, key=lambda r: r.seconds, default=None)
+        return min(peers, key=lambda peer: self.results[0].speed_against(peer), default=None)
 
     def limit(self, result: Result) -> tuple[str, list[float]] | None:
         """What bounds one of our results, and the share of that bound reached in each round."""

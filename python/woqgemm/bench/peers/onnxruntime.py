@@ -13,7 +13,9 @@ from woqgemm.bench.layer import Layer, ceil_div
 from woqgemm.bench.peers import Makers
 from woqgemm.bench.settings import Settings
 
-_BLOCK_SIZES = (256, 128, 64, 32, 16)  # the fastest first
+# The time for a weight at each block size, relative to the fastest; 8 bits, on AVX2.
+_BLOCK_COSTS = {256: 1.0, 128: 1.06, 64: 1.13}
+_BLOCK_SIZES = (256, 128, 64, 32, 16)
 
 
 def _external(name: str, element_type: int, shape: tuple[int, ...]) -> Any:
@@ -36,8 +38,10 @@ class OnnxRuntime:
         if layer.format not in ("int8", "int4"):
             raise Unavailable("it has only integer weights")
         self._block = next(b for b in _BLOCK_SIZES if (layer.group_size or b) % b == 0)
-        if layer.group_size is None and layer.k % self._block:
-            self._block = min(_BLOCK_SIZES[:3], key=lambda b: ceil_div(layer.k, b) * b)
+        if layer.group_size is None:  # a short last block takes as long as a whole one
+            self._block = min(
+                _BLOCK_COSTS, key=lambda b: ceil_div(layer.k, b) * b * _BLOCK_COSTS[b]
+            )
         self._layer = layer
         whole = layer.padded(1, self._block)
         # Its codes are unsigned, with the zero point in the middle.
