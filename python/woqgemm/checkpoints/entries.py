@@ -1,0 +1,81 @@
+"""What every reader returns: a config, and tensors that are read only when asked for."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from woqgemm.weights import QuantizedWeight
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor, or one quantized [N, K] weight, which has no dtype.
+
+    What `read` returns may be a view of a mapped file. The mapping, and the memory that it takes,
+    go with the last reference, so whatever is kept must be copied.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None
+    read: Callable[[], Tensor | QuantizedWeight]
+
+    @property
+    def quantized(self) -> bool:
+        return self.dtype is None
+
+    def read_tensor(self) -> Tensor:
+        value = self.read()
+        return value if isinstance(value, Tensor) else value.dequantize()
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Entries go by the names that a float checkpoint of the same model would have."""
+
+    config: dict[str, Any]
+    entries: dict[str, Entry]
+    rope_divisors: Tensor | None = None  # GGUF stores Llama 3's RoPE scaling as a tensor
+
+    @property
+    def quantized(self) -> bool:
+        return any(entry.quantized for entry in self.entries.values())
+
+
+@contextlib.contextmanager
+def naming(subject: object) -> Iterator[None]:
+    """Says in a ValueError which tensor or file it is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{subject}: {error}") from error
+
+
+def take(entries: dict[str, Entry], name: str, dtype: torch.dtype | None, *shape: int) -> Entry:
+    """Removes and returns a part of a quantized weight. None is any float, and -1 any size."""
+    entry = entries.pop(name, None)
+    if entry is None:
+        raise ValueError(f"{name} is missing from the checkpoint")
+    if not (entry.dtype == dtype if dtype else is_plain_float(entry.dtype)):
+        raise ValueError(f"{name} has dtype {entry.dtype}; it must be {dtype or 'a float'}")
+    if len(shape) != len(entry.shape) or any(
+        wanted not in (-1, size) for wanted, size in zip(shape, entry.shape, strict=True)
+    ):
+        needed = ", ".join("any" if size == -1 else str(size) for size in shape)
+        raise ValueError(
+            f"{name} has shape {list(entry.shape)}; the quantization config and the layer's other "
+            f"tensors need [{needed}]"
+        )
+    return entry
+
+
+def is_plain_float(dtype: torch.dtype | None) -> bool:
+    """False for 8-bit floats too, which mean nothing without their scales."""
+    return dtype in (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+def layers_with(entries: dict[str, Entry], suffix: str) -> list[str]:
+    return [name.removesuffix(suffix) for name in entries if name.endswith(suffix)]

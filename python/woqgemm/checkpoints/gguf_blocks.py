@@ -1,0 +1,58 @@
+"""GGUF's tensor types, as float tensors and quantized weights."""
+
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor
+
+from woqgemm.models.slices import join_nibbles
+from woqgemm.weights import QuantizedWeight, quantize
+
+FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+LOSSLESS = ("Q8_0", "Q4_0", "Q4_1", "MXFP4")
+_BLOCK = 32
+_SLAB_WEIGHTS = 1 << 20  # converted at a time, so that temporaries stay a few MB
+
+
+def decode(data: Tensor, kind: Any) -> Tensor | QuantizedWeight:
+    """`data` is the bytes of a vector, or of a matrix's rows."""
+    if kind.name in FLOATS:
+        return data.view(FLOATS[kind.name])
+    if data.dim() != 2:
+        return _dequantize(data, kind)
+    if kind.name not in LOSSLESS:
+        return _to_int8(data, kind)
+    # A block is its scale, for Q4_1 its offset, then 32 codes.
+    blocks = data.unflatten(1, (-1, gguf.GGML_QUANT_SIZES[kind][1]))
+    if kind.name == "MXFP4":
+        return QuantizedWeight(_in_order(blocks[..., 1:]), blocks[..., 0], "mxfp4")
+    halves = blocks.view(torch.float16)
+    if kind.name == "Q8_0":
+        codes = blocks[..., 2:].flatten(1).view(torch.int8)
+        return QuantizedWeight(codes, halves[..., 0], "int8", group_size=_BLOCK)
+    codes = _in_order(blocks[..., -_BLOCK // 2 :])
+    if kind.name == "Q4_0":
+        return QuantizedWeight(codes, halves[..., 0], "int4", group_size=_BLOCK)
+    return QuantizedWeight(
+        codes, halves[..., 0], "int4", group_size=_BLOCK, zeros=0, offsets=halves[..., 1]
+    )
+
+
+def _in_order(nibbles: Tensor) -> Tensor:
+    """GGUF keeps a block's first 16 codes in the low nibbles, and its last 16 in the high."""
+    return torch.cat((join_nibbles(nibbles & 15), join_nibbles(nibbles >> 4)), dim=-1).flatten(1)
+
+
+def _dequantize(data: Tensor, kind: Any) -> Tensor:
+    try:
+        return torch.from_numpy(gguf.dequantize(data.numpy(), kind))
+    except NotImplementedError as error:
+        raise ValueError(f"the `gguf` package cannot dequantize its type {kind.name}") from error
+
+
+def _to_int8(data: Tensor, kind: Any) -> QuantizedWeight:
+    rows = max(1, _SLAB_WEIGHTS // data.shape[1])
+    slabs = [quantize(_dequantize(s, kind), "int8", group_size=_BLOCK) for s in data.split(rows)]
+    codes, scales = torch.cat([s.codes for s in slabs]), torch.cat([s.scales for s in slabs])
+    return QuantizedWeight(codes, scales, "int8", group_size=_BLOCK)

@@ -1,0 +1,136 @@
+"""The GGUF container: its metadata, and its tensors as bytes.
+
+`gguf.GGUFReader` makes several arrays for each token of the vocabulary, and trusts the header's
+counts. This reader steps over the vocabulary, and holds every count against the file's size.
+"""
+
+import math
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor
+
+from woqgemm.checkpoints.entries import naming
+
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    type: Any  # a gguf.GGMLQuantizationType
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def byte_shape(self) -> tuple[int, ...]:
+        block, size = gguf.GGML_QUANT_SIZES[self.type]
+        return (*self.shape[:-1], self.shape[-1] // block * size)
+
+    def map_bytes(self) -> Tensor:
+        """A private mapping of this tensor alone, which goes with the result."""
+        skip = self.offset % mmap.ALLOCATIONGRANULARITY
+        length = skip + math.prod(self.byte_shape)
+        with self.path.open("rb") as file:
+            data = mmap.mmap(
+                file.fileno(), length, access=mmap.ACCESS_COPY, offset=self.offset - skip
+            )
+        return torch.frombuffer(data, dtype=torch.uint8, offset=skip).view(self.byte_shape)
+
+
+class _Cursor:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data, self.at = data, 0
+
+    def skip(self, size: int) -> int:
+        if size > len(self.data) - self.at:
+            raise ValueError(f"the header is truncated or damaged at byte {self.at}")
+        self.at += size
+        return self.at - size
+
+    def scalar(self, code: str) -> Any:
+        return struct.unpack_from(f"<{code}", self.data, self.skip(struct.calcsize(code)))[0]
+
+    def string(self) -> str:
+        start = self.skip(self.scalar("Q"))
+        return self.data[start : self.at].decode(errors="replace")
+
+    def value(self) -> Any:
+        """An array, which the config never needs, is stepped over and given as "an array"."""
+        kind = self.scalar("I")
+        if kind in _SCALARS:
+            return self.scalar(_SCALARS[kind])
+        if kind == _STRING:
+            return self.string()
+        if kind == _ARRAY:
+            kind, count = self.scalar("I"), self.scalar("Q")
+            if kind in _SCALARS:
+                self.skip(count * struct.calcsize(_SCALARS[kind]))
+                return "an array"
+            if kind == _STRING:
+                for _ in range(count):
+                    self.skip(self.scalar("Q"))
+                return "an array"
+        raise ValueError(f"the header has a value of the unknown type {kind} at byte {self.at}")
+
+
+def read_header(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+    size = path.stat().st_size
+    with path.open("rb") as file, naming(path):
+        if file.read(4) != b"GGUF":
+            raise ValueError("this is not a GGUF file, or is truncated")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            metadata, table, start = _parse(_Cursor(data))
+    tensors = {}
+    for name, shape, kind, offset in table:
+        with naming(name):
+            if name in tensors:
+                raise ValueError(f"{path} holds it twice")
+            tensor = StoredTensor(path, _check_type(kind, shape), shape, start + offset)
+            end = tensor.offset + math.prod(tensor.byte_shape)
+            if end > size:
+                raise ValueError(f"it ends at byte {end}, but {path} is truncated at {size} bytes")
+        tensors[name] = tensor
+    end = start
+    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
+        # Only padding lies between tensors, so a gap or an overlap is a damaged table.
+        if tensor.offset != end:
+            raise ValueError(f"{name}: it starts at byte {tensor.offset} of {path}, not at {end}")
+        end += math.prod(tensor.byte_shape)
+        end += -end % metadata["general.alignment"]
+    return metadata, tensors
+
+
+def _parse(cursor: _Cursor) -> tuple[dict[str, Any], list[Any], int]:
+    cursor.skip(4)
+    version = cursor.scalar("I")
+    if version not in (2, 3):
+        raise ValueError(f"GGUF version {version} is not supported; little-endian 2 and 3 are")
+    tensor_count, key_count = cursor.scalar("Q"), cursor.scalar("Q")
+    metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
+    table = []
+    for _ in range(tensor_count):
+        name, rank = cursor.string(), cursor.scalar("I")
+        if not 1 <= rank <= 4:
+            raise ValueError(f"{name[:100]!r} has {rank} dimensions; GGUF allows 1 to 4")
+        shape = tuple(reversed([cursor.scalar("Q") for _ in range(rank)]))
+        table.append((name, shape, cursor.scalar("I"), cursor.scalar("Q")))
+    alignment = metadata.setdefault("general.alignment", 32)
+    if type(alignment) is not int or alignment <= 0 or alignment % 8:
+        raise ValueError(f"general.alignment is {alignment!r}; it must be a multiple of 8")
+    return metadata, table, cursor.at + -cursor.at % alignment
+
+
+def _check_type(number: int, shape: tuple[int, ...]) -> Any:
+    if number not in gguf.GGML_QUANT_SIZES:
+        raise ValueError(f"its GGUF type {number} is unknown; a newer `gguf` package may read it")
+    kind = gguf.GGMLQuantizationType(number)
+    if 0 in shape or shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
+        raise ValueError(f"its shape {list(shape)} is not made of whole {kind.name} blocks")
+    return kind

@@ -1,0 +1,75 @@
+"""Opens a checkpoint of any format, and checks all that can be checked without its values."""
+
+from typing import Any
+
+from woqgemm.checkpoints import compressed, gguf_model, gpt_oss, gptq, shards
+from woqgemm.checkpoints.entries import Checkpoint, Entry
+from woqgemm.checkpoints.source import Settings, Source
+
+_READERS = {
+    "gptq": gptq.read_gptq,
+    "awq": gptq.read_awq,
+    "compressed-tensors": compressed.read_compressed,
+    "mxfp4": gpt_oss.read_gpt_oss,
+}
+# Before transformers knew these formats, their tools wrote a config file of their own.
+_OLD_CONFIG_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# transformers would only warn about one of these left over, and run with the wrong weights.
+_QUANTIZED_SUFFIXES = (
+    ".qweight",
+    ".qzeros",
+    ".scales",
+    ".g_idx",
+    ".weight_packed",
+    ".weight_scale",
+    ".weight_scale_inv",
+    ".weight_global_scale",
+    ".weight_zero_point",
+    ".absmax",
+    "_proj_blocks",
+    "_proj_scales",
+)
+
+
+def open_checkpoint(source: Source) -> Checkpoint:
+    if source.gguf_name is not None:
+        return gguf_model.read_gguf(source, source.gguf_name)
+    config = source.read_json("config.json")
+    if config is None:
+        hint = "; name a GGUF file as owner/model/file.gguf, and check that the hub is in reach"
+        raise FileNotFoundError(f"{source.name} has no config.json{'' if source.folder else hint}")
+    entries = shards.list_tensors(source)
+    method = None
+    if found := _quantization(source, config, entries):
+        method, settings = found
+        if method not in _READERS:
+            raise ValueError(
+                f"{_first_quantized(entries) or 'config.json'}: the quantization scheme "
+                f"{method!r} is unknown; {', '.join(_READERS)} and GGUF are supported"
+            )
+        _READERS[method](entries, settings)
+    if name := _first_quantized(entries):
+        cause = f"is no part of a {method} layer" if method else "has no quantization_config"
+        raise ValueError(f"{name}: this quantized tensor {cause}")
+    return Checkpoint(config, entries)
+
+
+def _quantization(
+    source: Source, config: dict[str, Any], entries: dict[str, Entry]
+) -> tuple[str, Settings] | None:
+    """Takes the scheme's name and settings out of `config`."""
+    keys = [key for key in config if key.lower() in ("quantization_config", "compression_config")]
+    for values in [config.pop(key) for key in keys]:
+        if values is not None:
+            settings = Settings("quantization_config", values)
+            return settings.word("quant_method").replace("_", "-"), settings
+    if _first_quantized(entries):
+        for file, method in _OLD_CONFIG_FILES.items():
+            if (values := source.read_json(file)) is not None:
+                settings = Settings(file, values)
+                return settings.word("quant_method", default=method), settings
+    return None
+
+
+def _first_quantized(entries: dict[str, Entry]) -> str | None:
+    return next((name for name in entries if name.endswith(_QUANTIZED_SUFFIXES)), None)

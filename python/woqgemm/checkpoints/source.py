@@ -1,0 +1,127 @@
+"""Where a model's files are, in a folder or on the hub, and how its JSON files are read."""
+
+import json
+import os
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+
+
+class Source:
+    """A folder, a .gguf file, `owner/model` or `owner/model/file.gguf`."""
+
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.name = os.fspath(name)
+        self.revision = revision
+        self.folder: Path | None = None
+        self.gguf_name: str | None = None
+        self._repository = self.name
+        path = Path(self.name).expanduser()
+        is_gguf = path.suffix.lower() == ".gguf"
+        if self.name and path.is_dir():
+            self.folder = path
+            if self.find("config.json") is None:
+                self.gguf_name = self._only_gguf()
+        elif path.is_file():
+            if not is_gguf:
+                raise ValueError(f"{self.name} is a file; give a model's folder or a .gguf file")
+            self.folder, self.gguf_name = path.parent, path.name
+        elif not isinstance(name, str) or not name or name.startswith((".", "/", "~")):
+            raise FileNotFoundError(f"there is no model at {self.name!r}")
+        elif is_gguf:
+            if len(path.parts) < 3:
+                raise FileNotFoundError(
+                    f"there is no file {self.name}; one on the hub is named owner/model/file.gguf"
+                )
+            self._repository = "/".join(path.parts[:2])
+            self.gguf_name = "/".join(path.parts[2:])
+
+    def find(self, name: str) -> Path | None:
+        """The local path of one of the model's files, downloaded if need be."""
+        # The test is on the name and not on where it leads: the hub's cache is made of symlinks.
+        relative = PurePosixPath(name)
+        if relative.is_absolute() or ".." in relative.parts or "\\" in name or "\0" in name:
+            raise ValueError(f"the file name {name!r} leads out of the model's folder")
+        if self.folder is None:
+            return self._download(name)
+        if os.path.isfile(self.folder / name):
+            return self.folder / name
+        return next((p for p in self.local_files() if p.name.lower() == name.lower()), None)
+
+    def local_files(self, suffix: str = "") -> list[Path]:
+        paths = [] if self.folder is None else sorted(self.folder.iterdir())
+        return [path for path in paths if path.name.lower().endswith(suffix) and path.is_file()]
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        path = self.find(name)
+        if path is None:
+            return None
+        try:
+            # Given bytes, json takes any Unicode encoding, with or without a byte-order mark.
+            value = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from error
+        if not isinstance(value, dict):
+            raise ValueError(f"{path} must hold a JSON object, not a {type(value).__name__}")
+        return value
+
+    def _only_gguf(self) -> str | None:
+        names = [path.name for path in self.local_files(".gguf")]
+        names = [name for name in names if "-of-" not in name or "-00001-of-" in name]
+        if len(names) > 1:
+            raise ValueError(f"{self.name} holds several GGUF files; name one: {', '.join(names)}")
+        return names[0] if names else None
+
+    def _download(self, name: str) -> Path | None:
+        try:
+            path = huggingface_hub.hf_hub_download(self._repository, name, revision=self.revision)
+        except errors.EntryNotFoundError:  # also raised offline, for a file that is not cached
+            return None
+        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+            raise FileNotFoundError(
+                f"{self.name} is not a folder, and the hub did not give it: {error}"
+            ) from error
+        return Path(path)
+
+
+class Settings:
+    """A config's keys, in any letter case and with their types checked."""
+
+    def __init__(self, where: str, values: object) -> None:
+        if not isinstance(values, dict):
+            raise ValueError(f"{where} is {values!r}; it must be a JSON object")
+        self.where = where
+        self.values = {key.strip().lower(): value for key, value in values.items()}
+
+    def has(self, *keys: str) -> bool:
+        return any(self.values.get(key) is not None for key in keys)
+
+    def integer(self, *keys: str, default: int | None = None) -> int:
+        """The value of the first of `keys` that is set; so too below."""
+        return int(self._first(keys, (int,), "an integer", default))
+
+    def number(self, *keys: str, default: float | None = None) -> float:
+        return float(self._first(keys, (int, float), "a number", default))
+
+    def flag(self, *keys: str, default: bool) -> bool:
+        return bool(self._first(keys, (bool,), "true or false", default))
+
+    def word(self, *keys: str, default: str | None = None) -> str:
+        return str(self._first(keys, (str,), "a string", default)).strip().lower()
+
+    def section(self, key: str) -> "Settings":
+        return Settings(f"{self.where}.{key}", self.values.get(key))
+
+    def _first(
+        self, keys: tuple[str, ...], types: tuple[type, ...], wanted: str, default: object
+    ) -> Any:
+        for key in keys:
+            if (value := self.values.get(key)) is not None:
+                if type(value) not in types:
+                    raise ValueError(f"{key} in {self.where} is {value!r}; it must be {wanted}")
+                return value
+        if default is None:
+            raise ValueError(f"{self.where} has no {keys[0]}")
+        return default

@@ -1,0 +1,41 @@
+"""The arguments that `generate` and `quantize` share."""
+
+import argparse
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+
+def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub name, a folder or a .gguf file")
+    parser.add_argument("--revision", help="the branch, tag or commit of a hub model")
+    parser.add_argument(
+        "--group-size", type=int, metavar="N", help="weights that share a scale; 0 is a whole row"
+    )
+    parser.add_argument("--asymmetric", action="store_true", help="add zero points")
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="leave these layers as they are, such as lm_head or '*.mlp'; may be repeated",
+    )
+
+
+def quantization_options(args: argparse.Namespace) -> dict[str, Any]:
+    group_size = "auto" if args.group_size is None else args.group_size or None
+    return {"group_size": group_size, "symmetric": not args.asymmetric, "skip": args.skip}
+
+
+@contextlib.contextmanager
+def plain_notices() -> Iterator[None]:
+    """Prints a warning as one line, without Python's file name and source text."""
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        print(f"woqgemm: note: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield

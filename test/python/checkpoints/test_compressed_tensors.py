@@ -1,0 +1,189 @@
+"""compressed-tensors: we read what its own package writes, and transformers reads what we write."""
+
+import os
+import signal
+
+import pytest
+import reference
+import tiny_models
+import torch
+import transformers
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.utils import calculate_qparams
+from tiny_models import edit_json, float_weight, logits, weights_of
+
+import woqgemm
+from woqgemm.checkpoints import write
+from woqgemm.cli.main import main
+
+GROUPS = {"strategy": "group", "group_size": 32}
+MXFP4 = {"num_bits": 4, "type": "float", "scale_dtype": torch.uint8, **GROUPS}
+
+
+def save_with_the_tool(folder, groups):
+    """Returns the model with the tool's own dequantization of what it saved."""
+    model = tiny_models.build()
+    config = QuantizationConfig(config_groups=groups, ignore=["lm_head"])
+    apply_quantization_config(model, config)
+    for layer in model.modules():
+        if hasattr(layer, "weight_scale"):
+            args = layer.quantization_scheme.weights
+            grouped = layer.weight.data.reshape(*layer.weight_scale.shape, -1)
+            scale, zero = calculate_qparams(grouped.amin(-1), grouped.amax(-1), args)
+            layer.weight_scale.data.copy_(scale)
+            if hasattr(layer, "weight_zero_point"):
+                layer.weight_zero_point.data.copy_(zero)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    compressor.decompress_model(model)
+    return model
+
+
+def assert_same_weights(model, float_model, count):
+    found = weights_of(model)
+    assert len(found) == count
+    for name, values in found.items():
+        assert torch.equal(values.float(), float_weight(float_model, name).float()), name
+
+
+@pytest.mark.parametrize("layout", ["pack-quantized", "naive-quantized"])
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("scales", [GROUPS, {"strategy": "channel"}, {"strategy": "tensor"}])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_integer_weights_are_the_tools_own(tmp_path, bits, scales, symmetric, layout):
+    weights = {"num_bits": bits, "symmetric": symmetric, **scales}
+    group = {"targets": ["Linear"], "weights": weights, "format": layout}
+    expected = save_with_the_tool(tmp_path, {"all": group})
+    model = woqgemm.from_pretrained(tmp_path)
+    assert_same_weights(model, expected, 14)
+    assert type(model.lm_head) is torch.nn.Linear
+
+
+def test_each_layer_finds_its_own_config_group(tmp_path):
+    groups = {
+        "a": {"targets": ["re:.*[qk]_proj"], "weights": {"num_bits": 8, "strategy": "channel"}},
+        "b": {"targets": ["re:.*[vo]_proj"], "weights": {"num_bits": 4, **GROUPS}},
+        "c": {"targets": ["re:.*mlp.*_proj"], "weights": MXFP4},
+    }
+    expected = save_with_the_tool(tmp_path, groups)
+    model = woqgemm.from_pretrained(tmp_path)
+    assert_same_weights(model, expected, 14)
+    layer = model.model.layers[1]
+    formats = layer.self_attn.q_proj.format, layer.self_attn.o_proj.format, layer.mlp.up_proj.format
+    assert formats == ("int8", "int4", "mxfp4")
+
+
+def test_quantized_activations_get_a_notice(tmp_path):
+    group = {
+        "targets": ["Linear"],
+        "weights": {"num_bits": 8, "strategy": "channel"},
+        "input_activations": {"num_bits": 8, "strategy": "token", "dynamic": True},
+    }
+    expected = save_with_the_tool(tmp_path, {"all": group})
+    with pytest.warns(UserWarning, match="quantizes activations too"):
+        assert_same_weights(woqgemm.from_pretrained(tmp_path), expected, 14)
+
+
+def test_fp8_and_rotations_are_refused(tmp_path):
+    weights = {"num_bits": 8, "type": "float", "strategy": "channel"}
+    save_with_the_tool(tmp_path, {"all": {"targets": ["Linear"], "weights": weights}})
+    with pytest.raises(ValueError, match=r"_proj\.weight_scale: float8 weights .* not supported"):
+        woqgemm.from_pretrained(tmp_path)
+    rotated = {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}
+    edit_json(tmp_path / "config.json", lambda c: c["quantization_config"].update(rotated))
+    with pytest.raises(ValueError, match="transform_config"):
+        woqgemm.from_pretrained(tmp_path)
+
+
+def quantize_command(folder, *options):
+    return main(["quantize", str(folder / "float"), str(folder / "out"), *options])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "count"),
+    [
+        ("llama", "--format int8", 15),
+        ("llama", "--format int8 --asymmetric --group-size 16", 15),
+        ("llama", "--format int4 --skip lm_head --skip layers.0", 7),
+        ("llama", "--format int4 --asymmetric", 15),
+        ("llama", "--format mxfp4", 15),
+        ("gemma2", "--format int4", 14),  # its head is tied
+        ("mixtral", "--format int4", 33),
+        ("qwen3_moe", "--format int8", 39),
+    ],
+)
+def test_transformers_opens_what_we_write(tmp_path, kind, options, count):
+    original = tiny_models.save(tmp_path / "float", kind)
+    assert quantize_command(tmp_path, *options.split()) == 0
+    ours = woqgemm.from_pretrained(tmp_path / "out")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    expected = logits(theirs)  # their first call dequantizes the weights
+    # They round MXFP4 models, and experts with bf16 scales, to bf16.
+    if "mxfp4" in options or kind == "mixtral":
+        for name, values in weights_of(ours).items():
+            assert torch.equal(values.bfloat16(), float_weight(theirs, name).bfloat16()), name
+        assert reference.relative_error(logits(ours), expected.double()) < 0.02
+    else:
+        assert_same_weights(ours, theirs, count)
+        torch.testing.assert_close(logits(ours), expected, atol=5e-5, rtol=1e-4)
+    assert len(weights_of(ours)) == count
+    for name, values in weights_of(ours).items():
+        wanted = float_weight(original, name)
+        assert (values - wanted).norm() < (0.01 if "int8" in options else 0.13) * wanted.norm()
+
+
+def test_a_large_model_is_written_in_shards_with_its_tokenizer(tmp_path, monkeypatch):
+    tiny_models.save(tmp_path / "float")
+    tiny_models.save_tokenizer(tmp_path / "float")
+    monkeypatch.setattr(write, "SHARD_BYTES", 30_000)
+    assert quantize_command(tmp_path) == 0
+    assert len(list((tmp_path / "out").glob("model-0000?-of-0000?.safetensors"))) > 2
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    direct = woqgemm.from_pretrained(tmp_path / "float")
+    torch.testing.assert_close(logits(direct), logits(theirs), atol=5e-5, rtol=1e-4)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("w5 w7") == [5, 7]
+
+
+def test_a_failure_leaves_nothing_behind(tmp_path, capsys):
+    model = tiny_models.build()
+    model.model.layers[1].mlp.up_proj.weight.data[3, 5] = torch.nan
+    model.save_pretrained(tmp_path / "float")
+    assert quantize_command(tmp_path) == 2
+    assert "error: model.layers.1.mlp.up_proj.weight: " in capsys.readouterr().err
+    assert os.listdir(tmp_path) == ["float"]
+
+
+def test_termination_leaves_nothing_behind(tmp_path, monkeypatch):
+    tiny_models.save(tmp_path / "float")
+    monkeypatch.setattr(write, "_flush", lambda path: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(SystemExit):
+        quantize_command(tmp_path)
+    assert os.listdir(tmp_path) == ["float"]
+
+
+def test_an_existing_folder_is_never_replaced(tmp_path, capsys):
+    tiny_models.save(tmp_path / "float")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "notes.txt").write_text("mine")
+    assert quantize_command(tmp_path) == 2
+    assert "exists already" in capsys.readouterr().err
+    assert os.listdir(tmp_path / "out") == ["notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("llama", "--format int4 --group-size 64", "down_proj.weight has 96 columns"),
+        ("llama", "--skip nothing", "names no module"),
+        ("qwen3_moe", "--asymmetric", "experts with zero points"),
+        ("gpt2", "", "no nn.Linear left"),
+    ],
+)
+def test_what_the_format_cannot_hold_is_refused(tmp_path, capsys, kind, options, message):
+    tiny_models.save(tmp_path / "float", kind)
+    assert quantize_command(tmp_path, *options.split()) == 2
+    assert message in capsys.readouterr().err
+    assert os.listdir(tmp_path) == ["float"]

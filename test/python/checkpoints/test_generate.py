@@ -1,0 +1,78 @@
+import re
+
+import gguf_writer
+import pytest
+import tiny_models
+import torch
+from tiny_models import edit_json
+
+import woqgemm
+from woqgemm.cli.main import main
+
+SPEED = r"prompt: (\d+) tokens, first token after [\d.]+ s; answer: (\d+) tokens at [\d.]+ tokens/s"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny_models.save(tmp_path, eos_token_id=None)
+    tiny_models.save_tokenizer(tmp_path, chat_template="w3 {{ messages[0].content }} w4")
+    return tmp_path
+
+
+@pytest.mark.parametrize(("options", "prompt"), [([], [3, 7, 8, 4]), (["--raw"], [7, 8])])
+def test_the_answer_is_the_models_own(folder, capsys, options, prompt):
+    for name in ("tokenizer_config.json", "generation_config.json", "chat_template.jinja"):
+        (folder / name).write_text((folder / name).read_text(), encoding="utf-8-sig")
+    assert main(["generate", str(folder), "-p", "w7 w8", "-n", "6", "--format=INT4", *options]) == 0
+    out, err = capsys.readouterr()
+    model = woqgemm.from_pretrained(folder, "int4")
+    tokens = model.generate(torch.tensor([prompt]), max_new_tokens=6)[0, len(prompt) :]
+    assert out.split() == [f"w{token}" for token in tokens]
+    assert re.search(SPEED, err).groups() == (str(len(prompt)), "6")
+
+
+def test_the_generation_config_ends_the_answer(folder, capsys):
+    main(["generate", str(folder), "-n", "6"])
+    words = capsys.readouterr().out.split()
+    end = {"eos_token_id": int(words[2][1:])}
+    edit_json(folder / "generation_config.json", lambda config: config.update(end))
+    main(["generate", str(folder), "-n", "6"])
+    assert capsys.readouterr().out.split() == words[: words.index(words[2]) + 1]
+
+
+def test_a_gguf_file_brings_its_own_tokenizer(tmp_path, capsys):
+    gguf_writer.write(tmp_path / "m.gguf", tiny_models.build(), "Q8_0")
+    assert main(["generate", str(tmp_path / "m.gguf"), "-p", "abc", "-n", "3"]) == 0
+    assert re.search(SPEED, capsys.readouterr().err).groups() == ("2", "3")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--raw", "-p", ""], "the prompt has 0 tokens"),
+        (["--raw", "-p", "w5 " * 128], "the prompt has 128 tokens; the model takes 1 to 127"),
+        (["-n", "0"], "--max-new-tokens is 0"),
+        (["--temperature", "-1"], "--temperature is -1"),
+    ],
+)
+def test_a_bad_request_gets_one_line(folder, capsys, options, message):
+    assert main(["generate", str(folder), *options]) == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [("bert", "cannot answer"), ("llama", "no tokenizer")]
+)
+def test_a_model_that_cannot_answer_is_refused(tmp_path, capsys, kind, message):
+    tiny_models.save(tmp_path, kind)
+    assert main(["generate", str(tmp_path)]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_hub_model_answers(capsys):
+    question = "What is the capital of France?"
+    assert (
+        main(["generate", "HuggingFaceTB/SmolLM2-135M-Instruct", "-p", question, "-n", "12"]) == 0
+    )
+    assert "Paris" in capsys.readouterr().out
