@@ -128,12 +128,9 @@ std::string try_to_use(const Bytes& bytes) {
     return error.what();
   }
   const QuantizedWeight w = packed->describe();
-  const auto buffer = [](const ConstMatrix& shape) {
-    return shape.present() ? Tensor(shape.dtype, shape.rows, shape.cols) : Tensor();
-  };
   unpack(*packed,
-         {buffer(w.codes).view(), buffer(w.scales).view(), buffer(w.zeros).view(),
-          buffer(w.offsets).view(), buffer(w.g_idx).view()},
+         {Tensor::like(w.codes).view(), Tensor::like(w.scales).view(), Tensor::like(w.zeros).view(),
+          Tensor::like(w.offsets).view(), Tensor::like(w.g_idx).view()},
          1);
   dequantize(*packed, Tensor(DType::kFloat32, w.codes.rows, w.in_features).view(), {}, 1);
   for (const int64_t m : {1, 17}) {

@@ -10,8 +10,7 @@ namespace woq::test {
 namespace {
 
 Tensor buffer_for(const ConstMatrix& shape, Random& random) {
-  if (!shape.present()) return {};
-  return {shape.dtype, shape.rows, shape.cols, draw_placement(random, true)};
+  return Tensor::like(shape, draw_placement(random, true));
 }
 
 // A scalar comes back once for each row.

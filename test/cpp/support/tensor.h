@@ -30,6 +30,10 @@ class Tensor {
   Tensor() = default;  // an absent operand
   // Every byte starts as 0xFF, between the elements too: as a float, that is a NaN.
   Tensor(DType dtype, int64_t rows, int64_t cols, const Placement& placement = {});
+  // Of the shape and type that a describe function gave, or absent if that is.
+  static Tensor like(const ConstMatrix& shape, const Placement& placement = {}) {
+    return shape.present() ? Tensor(shape.dtype, shape.rows, shape.cols, placement) : Tensor();
+  }
 
   const Matrix& view() const { return view_; }
   bool present() const { return view_.present(); }

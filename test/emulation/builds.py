@@ -1,0 +1,48 @@
+"""Builds the conformance program for emulators, and reads what it prints."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("WOQ_BUILD_DIR") or ROOT / "build")
+
+
+def output_of(*command, cwd=ROOT):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def x86_isas():
+    """Those that the generator renders for x86-64. It is run as CMake runs it: without torch."""
+    script = "from codegen.engines import ISAS; print(*ISAS)"
+    return output_of(sys.executable, "-B", "-c", script, cwd=ROOT / "python/woqgemm").split()
+
+
+def static_conformance(folder=BUILD, *options):
+    """Brings the program up to date in a build folder, linked against the release library."""
+    settings = ["-DCMAKE_BUILD_TYPE=Release", "-DWOQ_BUILD_TESTS=ON", *options]
+    python = f"-DPython_EXECUTABLE={sys.executable}"
+    output_of("cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", python, *settings)
+    jobs = os.environ.get("JOBS") or str(len(os.sched_getaffinity(0)))
+    output_of("cmake", "--build", folder, "-j", jobs, "--target", "conformance_static")
+    return folder / "test/cpp/conformance_static"
+
+
+def usable_isas(output):
+    return re.findall(r"(?m)^(\w+): yes", output)
+
+
+def engines_run(output):
+    """{"avx2_fp32": {"fused": 12, "vertical": 9, "horizontal": 8, "threaded": 29}, ...}"""
+    return {
+        engine: {way: int(count) for way, count in re.findall(r"(\w+)=(\d+)", counts)}
+        for engine, counts in re.findall(r"(?m)^ran (\w+):(.*)", output)
+    }
+
+
+def isas_run(output):
+    return {engine.rsplit("_", 1)[0] for engine in engines_run(output)}
