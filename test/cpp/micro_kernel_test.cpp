@@ -84,7 +84,7 @@ class Operands {
         codes_.set(0, 4 * word + byte % 4, real ? source.get(n, byte) : 0);
       }
     }
-    product_.b.codes = product_.next = codes_.data();
+    product_.b.codes = codes_.data();
     product_.b.ldb = ldb;
     product_.b.panel_stride = panel_stride;
   }
@@ -122,18 +122,19 @@ class Operands {
     how.unit = stages_.unit;
     how.guard_ratio = numerics.guard_ratio;
     how.power_of_two = numerics.power_of_two;
-    const int64_t lda = int64_t{kKc + 64} * engine_.value_bytes;
-    const int64_t ld_blocks = kKc / numerics.block + 1;
+    // Each row has its values, then its blocks, then a line of poison.
+    const int64_t values = int64_t{kKc} * engine_.value_bytes;
+    const int64_t lda = values + kKc / kernel::kStep * int64_t{sizeof(kernel::XBlock)} + 64;
     a_ = aligned_bytes(product_.rows * lda);
-    blocks_.resize(product_.rows * ld_blocks);
     for (int32_t m = 0; m < product_.rows; ++m) {
       std::vector<float> x(product_.depth);
       for (int64_t k = 0; k < call_.spec.k; ++k) x[k] = static_cast<float>(call_.x.get(m, k));
+      std::byte* row = a_.data() + m * lda;
+      auto* blocks = reinterpret_cast<kernel::XBlock*>(row + values);
       auto& outliers = outliers_.emplace_back(product_.depth);
-      outliers.resize(stages_.convert(x.data(), product_.depth, how, a_.data() + m * lda,
-                                      &blocks_[m * ld_blocks], outliers.data()));
+      outliers.resize(stages_.convert(x.data(), product_.depth, how, row, blocks, outliers.data()));
     }
-    product_.a = {a_.data(), lda, blocks_.data(), ld_blocks};
+    product_.a = {a_.data(), a_.data() + values, lda};
   }
 
   const Call& call_;
@@ -141,7 +142,6 @@ class Operands {
   const Engine& engine_;
   kernel::Product product_{};
   Tensor a_, codes_, scales_, zeros_, offsets_, c_, buffer_;
-  std::vector<kernel::XBlock> blocks_;
   std::vector<std::vector<kernel::Outlier>> outliers_;
 };
 
