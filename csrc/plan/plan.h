@@ -5,6 +5,7 @@
 #include <woq/types.h>
 
 #include <cstdint>
+#include <tuple>
 
 #include "contract.h"
 #include "plan/engine.h"
@@ -33,6 +34,12 @@ struct Problem {
   Precision precision = Precision::kAuto;
   bool batch_invariant = false;
   int threads = 1;  // the most that the caller allows
+
+  // Plans are remembered by these, so every field is among them.
+  auto fields() const {
+    return std::tie(m, n, depth, format, group_size, has_zeros, has_offsets, reordered, storage,
+                    x_dtype, y_dtype, x_is_mxfp4, precision, batch_invariant, threads);
+  }
 };
 
 // The choices that decide the bits of the result.
@@ -55,8 +62,11 @@ struct Plan {
   int32_t kc = 0;          // a multiple of kMaxBlock
   int32_t fused_rows = 0;  // tiles with more rows go through the dequantized buffer
   kernel::LoopOrder order = kernel::LoopOrder::kVertical;
-  bool split_k = false;  // the tiles of a last, partial wave are shared out by segment
+  bool split_k = false;           // the tiles of a last, partial wave are shared out by segment
+  bool split_every_tile = false;  // only for benchmarks: it has no bound on its workspace
   int threads = 1;
+  int32_t domain_chunk = 0;  // neighbouring tiles that go to one domain; 0 is its whole share
+  bool tuned = false;        // it comes from the tuning table
 };
 
 inline constexpr int kMaxSegments = 16;

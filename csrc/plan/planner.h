@@ -10,9 +10,16 @@
 
 namespace woq {
 
+// The machine's tuned plan if it has one for the problem, and else the cost model's.
 Plan make_plan(const Problem& problem, const Machine& machine);
 
-// The default plan first, then others that are correct and might be faster.
+// The cost model's plan.
+Plan default_plan(const Problem& problem, const Machine& machine);
+
+// The threads that the caller and the machine both allow.
+int available_threads(const Problem& problem, const Machine& machine);
+
+// That of make_plan first, then others that are correct and might be faster.
 std::vector<Plan> candidate_plans(const Problem& problem, const Machine& machine);
 
 // Each choice on a line of its own, with its reason.

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdlib>
 #include <memory>
+#include <vector>
 
 namespace woq {
 
@@ -19,6 +20,14 @@ Allocation allocate(size_t size, bool huge_pages);
 // Takes effect on pages that have not been touched yet. Streaming weights through 4 KiB pages
 // costs a TLB miss, and a restart of the hardware prefetcher, every 64 lines.
 void advise_huge_pages(void* data, size_t size);
+
+// Cuts memory into a run of whole pages for each NUMA node, as the schedule cuts the columns of a
+// weight: run i is from cuts[i] to cuts[i + 1] bytes. There are no cuts where it would not pay.
+std::vector<size_t> node_cuts(const void* data, size_t size, size_t nodes);
+
+// Asks that each run lie on its node, unless the process has a memory policy of its own. It is a
+// hint: where the OS refuses, the pages stay where they are first touched.
+void place_on_nodes(void* data, size_t size, const std::vector<int>& nodes);
 
 // Memory that is kept between calls, and grows to the largest request.
 class Arena {

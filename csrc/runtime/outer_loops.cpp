@@ -7,7 +7,9 @@
 #include "plan/planner.h"
 #include "runtime/host.h"
 #include "runtime/memory.h"
-#include "runtime/tile_product.h"
+#include "runtime/parallel.h"
+#include "runtime/tiling.h"
+#include "runtime/topology.h"
 #include "runtime/work_queue.h"
 
 namespace woq {
@@ -16,65 +18,25 @@ namespace {
 thread_local Arena dense_arena(/*huge_pages=*/true);
 thread_local Arena sparse_arena(/*huge_pages=*/false);
 
-// The tiles of the rows from `begin` to `end`. Row blocks vary fastest, so that the codes that one
-// tile brought from memory are still in the last cache for the next.
-class Tiling {
- public:
-  // `starts` has room for each layer's first tile, and the count.
-  Tiling(const Setup& setup, int64_t begin, int64_t end, int64_t* starts)
-      : job_(setup.job), plan_(setup.plan), begin_(begin), end_(end), starts_(starts) {
-    starts[0] = 0;
-    for (int i = 0; i < job_.layer_count; ++i) {
-      const Layer& layer = job_.layers[i];
-      starts[i + 1] = starts[i] + row_blocks(layer) * ceil_div(layer.weights[0]->n(), plan_.nc);
-    }
-  }
-
-  int64_t count() const { return starts_[job_.layer_count]; }
-
-  Tile operator[](int64_t index) const {
-    const int64_t i = std::upper_bound(starts_, starts_ + job_.layer_count, index) - starts_ - 1;
-    const Layer& layer = job_.layers[i];
-    const int64_t blocks = row_blocks(layer);
-    const int64_t row = first_row(layer) + (index - starts_[i]) % blocks * plan_.mc;
-    const int64_t col = (index - starts_[i]) / blocks * plan_.nc;
-    return {&layer,
-            row,
-            row - begin_,
-            col,
-            static_cast<int32_t>(std::min<int64_t>(plan_.mc, end_row(layer) - row)),
-            static_cast<int32_t>(std::min<int64_t>(plan_.nc, layer.weights[0]->n() - col))};
-  }
-
- private:
-  int64_t first_row(const Layer& layer) const { return std::max(begin_, layer.row_begin); }
-  int64_t end_row(const Layer& layer) const { return std::min(end_, job_.row_end(layer)); }
-  int64_t row_blocks(const Layer& layer) const {
-    return ceil_div(std::max<int64_t>(end_row(layer) - first_row(layer), 0), plan_.mc);
-  }
-
-  const Job& job_;
-  const Plan& plan_;
-  int64_t begin_;
-  int64_t end_;
-  const int64_t* starts_;
-};
+// Up to here, the caller converts x sooner than the team could and then meet.
+constexpr int64_t kValuesConvertedAlone = 4096;
 
 class OuterLoops {
  public:
   // All memory is reserved here, on the calling thread, where a failure can be thrown.
-  explicit OuterLoops(const Setup& setup)
+  OuterLoops(const Setup& setup, const Machine& machine)
       : setup_(setup),
+        machine_(machine),
+        alone_(setup.plan.threads == 1 && !setup.plan.split_every_tile),
+        nodes_(alone_ ? 1 : std::max(machine.nodes, 1)),
         chunk_rows_(std::min(setup.job.rows(), setup.plan.m_chunk)),
         x_(setup, chunk_rows_, shared_layout_, sparse_layout_, thread_layout_),
-        product_(setup, x_, thread_layout_) {
+        product_(setup, x_, thread_layout_),
+        queue_(setup.plan, most_split_tiles(), shared_layout_) {
     const Plan& plan = setup.plan;
-    const int64_t split_tiles = splits() ? plan.threads - 1 : 0;
-    runs_ = shared_layout_.add<WorkQueue::Run>(int64_t{2} * plan.threads);
-    segments_left_ = shared_layout_.add<std::atomic<int32_t>>(split_tiles);
-    split_sums_ =
-        shared_layout_.add<float>(split_tiles * plan.numerics.segments * product_.sum_floats());
-    tile_starts_ = thread_layout_.add<int64_t>(setup.job.layer_count + 1);
+    split_sums_ = shared_layout_.add<float>(most_split_tiles() * plan.numerics.segments *
+                                            product_.sum_floats());
+    tile_starts_ = shared_layout_.add<int64_t>(Tiling::starts_needed(setup.job, nodes_));
     saved_tiles_ = thread_layout_.add<std::byte>(kernel::kLineBytes);
     // A page apart, one thread's hardware prefetches do not take another's lines.
     thread_layout_.add<std::byte>(plan.threads > 1 ? 4096 : 0);
@@ -83,64 +45,107 @@ class OuterLoops {
     x_.bind(shared_, sparse_arena.reserve(sparse_layout_.bytes()));
   }
 
-  void operator()(Teammate self) const {
-    std::byte* const scratch = thread_scratch_.in(shared_) + self.index * thread_layout_.bytes();
+  void run() {
+    const bool early = chunk_rows_ * setup_.problem.depth <= kValuesConvertedAlone;
+    if (early) prepare({0, chunk_rows_}, {0, 1});
+    run_team(setup_.plan.threads, available_threads(setup_.problem, machine_),
+             [&](Teammate self) { work(self, early); });
+  }
+
+ private:
+  int64_t sum_bytes() const { return 4 * product_.sum_floats(); }
+
+  // In any chunk of rows. A last wave is at most one tile a thread.
+  int64_t most_split_tiles() const {
+    const Plan& plan = setup_.plan;
+    if (!plan.split_k && !plan.split_every_tile) return 0;
+    int64_t tiles = 0;
+    for (int i = 0; i < setup_.job.layer_count; ++i) {
+      tiles +=
+          ceil_div(chunk_rows_, plan.mc) * ceil_div(setup_.job.layers[i].weights[0]->n(), plan.nc);
+    }
+    if (!plan.split_every_tile) tiles = std::min<int64_t>(tiles, plan.threads);
+    return count_split_tiles(plan, tiles, sum_bytes());
+  }
+
+  std::byte* scratch_of(Teammate self) const {
+    return thread_scratch_.in(shared_) + self.index * thread_layout_.bytes();
+  }
+
+  void work(Teammate self, bool first_is_prepared) {
+    std::byte* const scratch = scratch_of(self);
     const kernel::MultiplyStages& stages = setup_.stages;
     if (stages.enter != nullptr) stages.enter(saved_tiles_.in(scratch));
     const int64_t rows = setup_.job.rows();
     for (int64_t begin = 0; begin < rows; begin += chunk_rows_) {
-      if (begin != 0) self.wait_for_team();
-      run_chunk(begin, std::min(begin + chunk_rows_, rows), self, scratch);
+      if (begin != 0) barrier_.wait(self);
+      if (begin != 0 || !first_is_prepared) {
+        prepare({begin, std::min(begin + chunk_rows_, rows)}, self);
+        barrier_.wait(self);
+      }
+      multiply(self, scratch);
     }
     if (stages.leave != nullptr) stages.leave(saved_tiles_.in(scratch));
   }
 
- private:
-  bool splits() const { return setup_.plan.split_k && setup_.plan.numerics.segments > 1; }
-
-  void run_chunk(int64_t begin, int64_t end, Teammate self, std::byte* scratch) const {
+  // Deals the tiles and converts x. Threads take runs of segments, as they do of a split tile,
+  // which then finds its part of x in the core's own cache.
+  void prepare(Span rows, Teammate self) {
     const int segments = setup_.plan.numerics.segments;
-    const Tiling tiles(setup_, begin, end, tile_starts_.in(scratch));
-    const int64_t split = splits() ? tiles.count() % self.team_size : 0;
-    const int64_t whole = tiles.count() - split;
-    const WorkQueue whole_tiles(runs_.in(shared_), self, whole);
-    const WorkQueue split_segments(runs_.in(shared_) + self.team_size, self, split * segments);
-    std::atomic<int32_t>* const segments_left = segments_left_.in(shared_);
-    if (self.index < split) new (segments_left + self.index) std::atomic<int32_t>(segments);
-
-    const int64_t pieces = (end - begin) * segments;
-    const int64_t last = pieces * (self.index + 1) / self.team_size;
-    for (int64_t piece = pieces * self.index / self.team_size; piece < last; ++piece) {
-      const int64_t row = piece / segments;
-      x_.convert(begin + row, row, static_cast<int>(piece % segments), scratch);
-    }
-    self.wait_for_team();
-
-    whole_tiles.drain([&](int64_t task) { product_.run_whole(tiles[task], scratch); });
-    split_segments.drain([&](int64_t task) {
-      const int64_t index = task / segments;
-      const Tile tile = tiles[whole + index];
-      float* const sums = split_sums_.in(shared_);
-      product_.run_segment(tile, static_cast<int>(task % segments),
-                           sums + task * product_.sum_floats(), scratch);
-      if (segments_left[index].fetch_sub(1, std::memory_order_acq_rel) == 1) {
-        product_.finish_segments(tile, sums + index * segments * product_.sum_floats(), scratch);
+    if (self.index == 0) {
+      tiles_ = Tiling(setup_, rows, nodes_, tile_starts_.in(shared_));
+      if (!alone_) {
+        queue_.deal({setup_.plan, machine_, tiles_.count(), sum_bytes()}, segments, shared_);
       }
+    }
+    const int64_t count = rows.size() * segments;
+    const Span mine =
+        self.team_size == 1 ? Span{0, count} : share_of(count, self.index, self.team_size);
+    for (int64_t piece = mine.begin; piece < mine.end; ++piece) {
+      const int64_t row = piece % rows.size();
+      x_.convert(rows.begin + row, row, static_cast<int>(piece / rows.size()), scratch_of(self));
+    }
+  }
+
+  int seat_of(Teammate self) const {
+    const int domains = queue_.schedule().domains();
+    if (domains == 1) return self.index;
+    return queue_.take_seat(current_domain(host_topology()) % machine_.domains * domains /
+                            machine_.domains);
+  }
+
+  void multiply(Teammate self, std::byte* scratch) const {
+    const auto whole = [&](int64_t tile) { product_.run_whole(tiles_[tile], scratch); };
+    if (alone_) {
+      for (int64_t tile = 0; tile < tiles_.count(); ++tile) whole(tile);
+      return;
+    }
+    queue_.drain(seat_of(self), whole, [&](const Schedule::Piece& piece) {
+      const Tile tile = tiles_[piece.tile];
+      const int64_t floats = product_.sum_floats();
+      float* const sums =
+          split_sums_.in(shared_) + piece.slot * setup_.plan.numerics.segments * floats;
+      product_.run_segment(tile, piece.segment, sums + piece.segment * floats, scratch);
+      if (queue_.completes(piece)) product_.finish_segments(tile, sums, scratch);
     });
   }
 
+  Barrier barrier_;
   const Setup& setup_;
+  const Machine& machine_;
+  bool alone_;  // one thread needs no queue
+  int nodes_;
   int64_t chunk_rows_;
   ScratchLayout shared_layout_;
   ScratchLayout sparse_layout_;
   ScratchLayout thread_layout_;
   ConvertedX x_;
   TileProduct product_;
-  Slot<WorkQueue::Run> runs_;
-  Slot<std::atomic<int32_t>> segments_left_;
+  WorkQueue queue_;
+  Tiling tiles_;
   Slot<float> split_sums_;
-  Slot<std::byte> thread_scratch_;
   Slot<int64_t> tile_starts_;
+  Slot<std::byte> thread_scratch_;
   Slot<std::byte> saved_tiles_;
   std::byte* shared_ = nullptr;
 };
@@ -163,13 +168,15 @@ void run(const Job& job) {
   const Machine& machine = job.machine != nullptr ? *job.machine : host_machine();
   const Problem problem = problem_of(job);
   if (problem.m == 0 || problem.n == 0) return;
-  Plan plan = job.plan != nullptr ? *job.plan : make_plan(problem, machine);
+  Plan plan = job.plan != nullptr      ? *job.plan
+              : job.machine != nullptr ? make_plan(problem, machine)
+                                       : host_plan(problem);
   plan.threads = usable_threads(plan.threads);
   if (verbose()) {
     static_cast<void>(std::fprintf(stderr, "woqgemm: %s\n", summarize_plan(problem, plan).c_str()));
   }
   const Setup setup{job, problem, plan, data_stages(machine), stages_for(job, problem, plan)};
-  run_team(plan.threads, OuterLoops(setup));
+  OuterLoops(setup, machine).run();
 }
 
 }  // namespace woq

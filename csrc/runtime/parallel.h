@@ -4,6 +4,8 @@
 
 #include <omp.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstdint>
 
 namespace woq {
@@ -28,23 +30,32 @@ void parallel_for(int64_t count, int threads, const Fn& fn) {
 struct Teammate {
   int index;
   int team_size;
-
-  void wait_for_team() const {
-    if (team_size > 1) {
-#pragma omp barrier
-    }
-  }
 };
 
-// Calls fn(Teammate) on each thread of a team.
+// OpenMP's own barrier would wait for the idle threads of the pool too, and makes a system call.
+class alignas(64) Barrier {
+ public:
+  void wait(Teammate self);
+
+ private:
+  std::atomic<int> arrived_{0};
+  std::atomic<unsigned> round_{0};
+};
+
+// Calls fn(Teammate) on each of at most `threads` threads. GNU OpenMP ends the threads that a
+// smaller region leaves out, and the next large one, ours or torch's, starts them anew at tens of
+// microseconds each. So a region takes the whole `pool`, and those it does not need leave at once.
 template <typename Fn>
-void run_team(int threads, const Fn& fn) {
+void run_team(int threads, int pool, const Fn& fn) {
   if (threads == 1) {
     fn(Teammate{0, 1});
     return;
   }
-#pragma omp parallel num_threads(threads)
-  fn(Teammate{omp_get_thread_num(), omp_get_num_threads()});
+#pragma omp parallel num_threads(std::max(threads, pool))
+  {
+    const Teammate self{omp_get_thread_num(), std::min(omp_get_num_threads(), threads)};
+    if (self.index < threads) fn(self);
+  }
 }
 
 }  // namespace woq

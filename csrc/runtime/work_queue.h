@@ -1,43 +1,99 @@
-// Deals tasks to threads. Each has a run of neighbouring tasks, and takes others' when it is done.
+// Follows a Schedule. It is dealt for the plan's threads, and however few come, they do it all.
 #ifndef WOQ_RUNTIME_WORK_QUEUE_H_
 #define WOQ_RUNTIME_WORK_QUEUE_H_
 
 #include <atomic>
 #include <new>
 
-#include "runtime/parallel.h"
+#include "plan/schedule.h"
+#include "runtime/scratch.h"
 
 namespace woq {
 
 class WorkQueue {
  public:
-  struct alignas(64) Run {
-    std::atomic<int64_t> next;
-    int64_t end;
-  };
+  WorkQueue(const Plan& plan, int64_t most_split_tiles, ScratchLayout& shared)
+      : seats_at_(shared.add<Seat>(plan.threads)),
+        taken_at_(shared.add<Counter>(plan.threads)),
+        segments_left_at_(shared.add<Counter>(most_split_tiles)) {}
 
-  // Every thread of the team constructs one on the same `runs`, before a barrier.
-  WorkQueue(Run* runs, Teammate self, int64_t tasks) : runs_(runs), self_(self), tasks_(tasks) {
-    new (runs + self.index)
-        Run{{tasks * self.index / self.team_size}, tasks * (self.index + 1) / self.team_size};
-  }
-
-  // Calls fn(task) until none is left. Between them, the threads call it once for each task.
-  template <typename Fn>
-  void drain(const Fn& fn) const {
-    for (int i = 0; tasks_ > 0 && i < self_.team_size; ++i) {
-      Run& run = runs_[(self_.index + i) % self_.team_size];
-      while (run.next.load(std::memory_order_relaxed) < run.end) {
-        const int64_t task = run.next.fetch_add(1, std::memory_order_relaxed);
-        if (task < run.end) fn(task);
-      }
+  // One thread deals, while no other uses the queue.
+  void deal(const Schedule& schedule, int segments, std::byte* shared) {
+    schedule_ = schedule;
+    seats_ = seats_at_.in(shared);
+    taken_ = taken_at_.in(shared);
+    segments_left_ = segments_left_at_.in(shared);
+    for (int seat = 0; seat < schedule.seats(); ++seat) {
+      const Span whole = schedule.whole_tasks(seat);
+      const Span split = schedule.split_tasks(seat);
+      new (seats_ + seat) Seat{{{whole.begin}, whole.end}, {{split.begin}, split.end}};
+    }
+    for (int domain = 0; domain < schedule.domains(); ++domain) new (taken_ + domain) Counter{{0}};
+    for (int64_t slot = 0; slot < schedule.split_tiles(); ++slot) {
+      new (segments_left_ + slot) Counter{{segments}};
     }
   }
 
+  const Schedule& schedule() const { return schedule_; }
+
+  // A free seat in the domain, or else in the next that has one. Threads are not pinned, so each
+  // finds the work that belongs where it happens to be.
+  int take_seat(int domain) const {
+    for (;; domain = (domain + 1) % schedule_.domains()) {
+      const Span seats = schedule_.seats_of(domain);
+      const int before = taken_[domain].value.fetch_add(1, std::memory_order_relaxed);
+      if (before < seats.size()) return static_cast<int>(seats.begin) + before;
+    }
+  }
+
+  // Between them, the threads call whole(tile) or part(piece) once for each task. The small tasks
+  // come last, where they fill the gaps.
+  template <typename Whole, typename Part>
+  void drain(int seat, const Whole& whole, const Part& part) const {
+    schedule_.visit_nearest_first(seat, [&](int other) {
+      seats_[other].whole.drain([&](int64_t task) { whole(schedule_.tile_of(task)); });
+    });
+    if (schedule_.split_tiles() == 0) return;
+    schedule_.visit_nearest_first(seat, [&](int other) {
+      seats_[other].split.drain([&](int64_t task) { part(schedule_.piece_of(task)); });
+    });
+  }
+
+  // True for the thread that did the last segment of a split tile, which now sees all the sums.
+  bool completes(const Schedule::Piece& piece) const {
+    return segments_left_[piece.slot].value.fetch_sub(1, std::memory_order_acq_rel) == 1;
+  }
+
  private:
-  Run* runs_;
-  Teammate self_;
-  int64_t tasks_;
+  struct Run {
+    std::atomic<int64_t> next;
+    int64_t end;
+
+    template <typename Fn>
+    void drain(const Fn& fn) {
+      while (next.load(std::memory_order_relaxed) < end) {
+        const int64_t task = next.fetch_add(1, std::memory_order_relaxed);
+        if (task < end) fn(task);
+      }
+    }
+  };
+
+  struct alignas(64) Seat {
+    Run whole;
+    Run split;
+  };
+
+  struct alignas(64) Counter {
+    std::atomic<int32_t> value;
+  };
+
+  Slot<Seat> seats_at_;
+  Slot<Counter> taken_at_;
+  Slot<Counter> segments_left_at_;
+  Schedule schedule_;
+  Seat* seats_ = nullptr;
+  Counter* taken_ = nullptr;
+  Counter* segments_left_ = nullptr;
 };
 
 }  // namespace woq

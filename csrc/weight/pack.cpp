@@ -8,6 +8,7 @@
 #include "runtime/host.h"
 #include "runtime/memory.h"
 #include "runtime/parallel.h"
+#include "runtime/topology.h"
 #include "weight/check.h"
 #include "weight/gather.h"
 
@@ -19,6 +20,7 @@ using kernel::kPanel;
 void pack_view(const WeightView& weight, std::byte* out, int threads) {
   const Layout& layout = weight.layout();
   const kernel::DataStages& stages = data_stages(host_machine());
+  place_on_nodes(out, layout.bytes, host_topology().nodes);
   std::memset(out, 0, layout.first_panel);
   std::memcpy(out, &layout.tag, sizeof(Tag));
   for (int64_t slot = 0; weight.is_reordered() && slot < layout.depth; ++slot) {

@@ -36,7 +36,7 @@ TEST_P(Processes, AllOfYIsWrittenWhenOpenMpGrantsFewerThreads) {
   Call call(spec());
   Runner runner(call, machine());
   std::thread([&] {
-    run_team(2, [&](Teammate self) {
+    run_team(2, 2, [&](Teammate self) {
       if (self.index == 0) runner.run(on_threads(runner, 8));
     });
   }).join();
