@@ -4,6 +4,7 @@ import argparse
 import copy
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -54,7 +55,7 @@ def generate(model: Any, step: Callable[..., Any], prompt: list[int], count: int
     ids, forward = torch.tensor([prompt]), model
     for position in range(len(prompt), len(prompt) + count):
         positions = torch.arange(position - ids.shape[1], position)[None]
-        logits = forward(input_ids=ids, position_ids=positions, past_key_values=cache).logits
+        logits = forward(input_ids=ids, position_ids=positions, cache=cache).logits
         ids, forward = logits[:, -1:].argmax(-1), step
         yield int(ids)
 
@@ -113,7 +114,13 @@ def main() -> int:
     for name, (reader, step) in runs.items():
         rate = tokens_per_second(generate(reader, step, prompt, args.tokens))
         print(f"  {name:<16}{rate:7.1f} tokens/s", flush=True)
-    print(f"\nThe kernels that ran:\n{woqgemm.report()}")
+    print("\nThe compiled kernels that ran:")
+    kernels = Counter(
+        (f"{e.format} [{e.out_features}, {e.in_features}]", e.engines, e.status, e.reason)
+        for e in woqgemm.report()
+    )
+    for (weight, engines, status, reason), count in kernels.items():
+        print(f"  {count:3} x {weight:<19}{engines:<12} {status}: {reason}")
     return 0
 
 

@@ -216,3 +216,16 @@ def test_a_transformers_model_keeps_its_logits_and_generates(family):
     assert isinstance(model.get_input_embeddings(), woqgemm.models.WoqEmbedding)
     assert reference.relative_error(model(ids).logits, expected) < 0.02
     assert model.generate(ids, min_new_tokens=2, max_new_tokens=2).shape == (1, 8)
+
+
+@pytest.mark.parametrize("skip, kind", [((), "WoqExperts"), ("experts", "MixtralExperts")])
+def test_experts_are_converted_unless_skipped(skip, kind):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 50}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).eval()
+    x = torch.randn(1, 5, 32)
+    expected = model.model.layers[0].mlp(x).detach()
+    block = quantize_model(model, skip=skip).model.layers[0].mlp
+    assert type(block.experts).__name__ == kind
+    assert reference.relative_error(block(x), expected) < 0.02

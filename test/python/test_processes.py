@@ -121,3 +121,24 @@ def test_help_lists_the_commands_without_loading_torch():
         """
     )
     assert "info" in output
+
+
+def test_quantizing_a_model_shrinks_the_process_and_peaks_near_one_layer():
+    output = run_python(
+        """
+        import pathlib, re, torch, woqgemm
+
+        def mebibytes(field):
+            status = pathlib.Path("/proc/self/status").read_text()
+            return int(re.search(field + r":\\s*(\\d+)", status)[1]) // 1024
+
+        woqgemm.quantize_model(torch.nn.Linear(1024, 1024))
+        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(48)))
+        before = mebibytes("VmRSS")
+        woqgemm.quantize_model(model)
+        print(mebibytes("VmHWM") - before, before - mebibytes("VmRSS"))
+        """
+    )
+    growth, freed = map(int, output.split())
+    assert growth <= 12  # a layer is 4 MiB
+    assert freed >= 125  # of 192 MiB, 48 remain

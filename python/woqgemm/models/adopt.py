@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from woqgemm.models.slices import join_nibbles, split_nibbles
 from woqgemm.weights import QuantizedWeight
 
 # Attributes that make torchao quantize or rescale x too. Such a layer is not weight-only.
@@ -32,12 +33,6 @@ def adopt(tensor: Any) -> QuantizedWeight | None:
     return _READERS[kind.__name__](tensor, None if group == tensor.shape[1] else group)
 
 
-def _nibbles(values: Tensor) -> Tensor:
-    """Puts the values 0 to 15 of [N, K] two to a byte."""
-    values = torch.nn.functional.pad(values.to(torch.uint8), (0, values.shape[1] % 2))
-    return values[:, 0::2] | values[:, 1::2] << 4
-
-
 def _read_integers(tensor: Any, group_size: int | None) -> QuantizedWeight:
     n, k = tensor.shape
     block_rows = tensor.block_size[0]
@@ -54,7 +49,12 @@ def _read_integers(tensor: Any, group_size: int | None) -> QuantizedWeight:
     if zeros is not None:
         zeros = zeros.float() + 8 if zeros.is_floating_point() else zeros.to(torch.int16) + 8
     return QuantizedWeight(
-        _nibbles(codes + 8), scales, "int4", group_size=group_size, zeros=zeros, in_features=k
+        join_nibbles((codes + 8).to(torch.uint8)),
+        scales,
+        "int4",
+        group_size=group_size,
+        zeros=zeros,
+        in_features=k,
     )
 
 
@@ -64,19 +64,17 @@ def _aten_nibble_order(rows: int, k: int) -> Tensor:
     held = torch.zeros(rows * k, dtype=torch.int64)
     for shift in range(0, (rows * k).bit_length(), 4):
         packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(indices >> shift & 15, 1)
-        held |= _split_nibbles(packed).long() << shift
+        held |= split_nibbles(packed).flatten().long() << shift
     return held.argsort()
-
-
-def _split_nibbles(data: Tensor) -> Tensor:
-    return torch.stack((data & 15, data >> 4), dim=-1).flatten()
 
 
 def _read_aten_int4(tensor: Any, group_size: int | None) -> QuantizedWeight:
     k = tensor.shape[1]
     blocks = tensor.qdata.split(_ATEN_BLOCK_ROWS)
     orders = {rows: _aten_nibble_order(rows, k) for rows in {len(block) for block in blocks}}
-    codes = torch.cat([_nibbles(_split_nibbles(b)[orders[len(b)]].view(-1, k)) for b in blocks])
+    codes = torch.cat(
+        [join_nibbles(split_nibbles(b).flatten()[orders[len(b)]].view(-1, k)) for b in blocks]
+    )
     scales, offsets = tensor.scale_and_zero.transpose(0, 1).unbind(-1)
     return QuantizedWeight(codes, scales, "int4", group_size=group_size, offsets=offsets)
 

@@ -1,7 +1,8 @@
 """Replaces a model's linear layers with quantized ones, a weight at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from woqgemm.models import experts
 from woqgemm.models.adopt import adopt
 from woqgemm.models.embedding import WoqEmbedding, tie_embedding
+from woqgemm.models.heap import release_free_memory
 from woqgemm.models.linear import WoqLinear
 from woqgemm.models.readers import children_read_directly
 from woqgemm.weights import GroupSize, PackedWeight, QuantizedWeight, quantize, require_type
@@ -52,12 +55,26 @@ def quantize_model(
 
     # The holder gives the model itself a parent, in case it is a layer.
     holder = nn.ModuleDict({"model": model})
-    for names in _names_by_weight(holder, [skip] if isinstance(skip, str) else list(skip)):
-        try:
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    for names in _names_by_weight(holder, patterns):
+        with _converting(names[0]):
             _convert(holder, names, quantizer, options)
-        except ValueError as error:
-            raise ValueError(f"{_user_name(names[0]) or 'the layer'}: {error}") from error
+    if quantizer is not None:
+        for names in _names_of_experts(holder, patterns):
+            with _converting(names[0]):
+                block = experts.convert(holder.get_submodule(names[0]), quantizer, **options)
+                for name in names:
+                    holder.set_submodule(name, block)
     return holder["model"]
+
+
+@contextmanager
+def _converting(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{_user_name(name) or 'the layer'}: {error}") from error
+    release_free_memory()
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -108,6 +125,19 @@ def _names_by_weight(holder: nn.Module, skip: list[str]) -> list[list[str]]:
         elif isinstance(module, nn.Embedding) and module.max_norm is None and not stays:
             embeddings[id(weight)].append(name)
     return [names + embeddings[key] for key, names in layers.items() if key not in kept]
+
+
+def _names_of_experts(holder: nn.Module, skip: list[str]) -> list[list[str]]:
+    """The names of each mixture-of-experts block to quantize."""
+    blocks = defaultdict(list)
+    for name, module in holder.named_modules(remove_duplicate=False):
+        if experts.is_supported(module):
+            blocks[module].append(name)
+    return [
+        names
+        for names in blocks.values()
+        if not any(matches(_user_name(name), pattern) for name in names for pattern in skip)
+    ]
 
 
 def _pack(layer: Any, quantizer: Callable[[Tensor], QuantizedWeight] | None) -> PackedWeight | None:
