@@ -4,6 +4,7 @@ project(woqgemm VERSION 0.1.0 DESCRIPTION "Weight-only-quantized GEMM for CPUs" 
 option(WOQ_BUILD_TORCH "Build the PyTorch operators" OFF)
 option(WOQ_BUILD_TESTS "Build the C++ tests" OFF)
 option(WOQ_BUILD_BENCHMARKS "Build the C++ microbenchmarks" OFF)
+set(WOQ_LAST_ISA amx CACHE STRING "Leave out the engines of later instruction sets")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -22,7 +23,8 @@ include(GNUInstallDirs)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 include(cmake/generate_kernels.cmake)
 
-woq_generate_kernels(${PROJECT_BINARY_DIR}/generated WOQ_GENERATED_SOURCES)
+woq_generate_kernels(${PROJECT_BINARY_DIR}/generated WOQ_GENERATED_SOURCES
+  --last-isa ${WOQ_LAST_ISA})
 file(GLOB WOQ_SOURCES CONFIGURE_DEPENDS csrc/weight/*.cpp csrc/plan/*.cpp csrc/runtime/*.cpp)
 
 # The whole library with its internal headers, for the operators, tests and AOTInductor packages.

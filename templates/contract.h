@@ -18,6 +18,7 @@ inline constexpr int kLineBytes = 64;  // one row of a panel
 inline constexpr int kStep = 16;       // depths are multiples of this; x is padded with zeros
 // 128 products of an int16 and a code less its zero point (at most 383) stay within an int32.
 inline constexpr int kMaxBlock = 128;
+inline constexpr int kTileRows = 16;  // of an AMX tile register
 
 // A block is a run of k that has one scale in x and one in W. Its products are summed from zero,
 // scaled, and added to C; blocks are taken in order of k. This describes one block of one row.
@@ -73,7 +74,9 @@ enum class LoopOrder : int32_t {
 };
 
 // C += A * B. Kernels read and write whole panels: the runtime pads N, and only the store is
-// masked.
+// masked. An engine with tile registers differs in two ways. It sets C instead of adding to it.
+// And it reads A and writes C in whole lines and whole groups of kTileRows rows, for which the
+// runtime pads both, with any values.
 struct Product {
   ATile a;
   BTile b;
@@ -130,7 +133,7 @@ struct MultiplyStages {
   // Adds the products of outliers, in fp32, to the first row of product.c.
   void (*add_outliers)(const Product& product, const Outlier* outliers, int32_t count);
   // Optional: set up and restore the thread's tile registers. `saved` has 64 aligned bytes.
-  void (*enter)(std::byte* saved);
+  void (*enter)(std::byte* saved, int32_t block);
   void (*leave)(const std::byte* saved);
 };
 

@@ -40,7 +40,7 @@ struct Engine {
 };
 
 // An ISA that has no row for an arithmetic uses that of the ISA which it extends.
-constexpr std::array<Engine, 15> kEngines = {{
+constexpr std::array<Engine, 16> kEngines = {{
     {"portable", "fp32", Step::kMulpsAddps, 128, 4},
     {"portable", "int16", Step::kPmaddwdPaddd, 128, 8},
     {"avx2", "fp32", Step::kFma, 256, 8},
@@ -55,6 +55,7 @@ constexpr std::array<Engine, 15> kEngines = {{
     {"avx512_vnni", "int8", Step::kVpdpbusd, 512, 64},
     {"avx512_bf16", "bf16", Step::kVdpbf16ps, 512, 32},
     {"amx", "bf16", Step::kTdpbf16ps, 512, 16 * 16 * 32},
+    {"amx", "folded_bf16", Step::kTdpbf16ps, 512, 16 * 16 * 32},
     {"amx", "int8", Step::kTdpbssd, 512, 16 * 16 * 64},
 }};
 

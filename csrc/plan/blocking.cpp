@@ -19,6 +19,27 @@ int64_t even_part(int64_t total, int64_t most, int64_t unit) {
   return ceil_div(units, ceil_div(units, std::max<int64_t>(most / unit, 1))) * unit;
 }
 
+// Tiles multiply faster than L2 delivers both operands, so one of them must stay in L1.
+void block_for_tiles(const Problem& problem, const Machine& machine, Plan& plan) {
+  const Engine& engine = *plan.numerics.engine;
+  const int64_t row_bytes = std::max<int64_t>(problem.depth * engine.value_bytes, 1);
+  plan.m_chunk = even_part(problem.m, kConvertedBytes / row_bytes, engine.mr);
+  plan.mc = static_cast<int32_t>(even_part(plan.m_chunk, 512, engine.mr));
+  const int64_t quarter = machine.l2_bytes / 4;
+
+  // Vertically, all of A passes for each B tile, so it should be in L2. Past that, the horizontal
+  // order reads it once for each Nc columns, and has the time to prefetch it.
+  const bool vertical = plan.mc <= 2 * engine.mr || plan.mc * row_bytes <= 2 * quarter;
+  plan.order = vertical ? kernel::LoopOrder::kVertical : kernel::LoopOrder::kHorizontal;
+  // The thirds of L1 for Kc x 32 operands. Horizontally, two hold the row block. Vertically, each B
+  // buffer has one and A the other; with few passes, codes and both buffers are all live at once.
+  const int64_t third = machine.l1_bytes / 3 / (engine.nr * engine.value_bytes);
+  const int64_t most_kc = !vertical ? 2 * third : plan.mc <= 2 * engine.mr ? third / 2 : third;
+  plan.kc = static_cast<int32_t>(even_part(plan.numerics.segment, most_kc, kMaxBlock));
+  const int64_t most_nc = std::min<int64_t>(quarter / (int64_t{4} * plan.mc), vertical ? 128 : 512);
+  plan.nc = static_cast<int32_t>(even_part(problem.n, most_nc, engine.nr));
+}
+
 }  // namespace
 
 Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Machine& machine) {
@@ -27,6 +48,10 @@ Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Ma
   Plan plan;
   plan.numerics = numerics;
   plan.fused_rows = engine.register_rows;
+  if (engine.uses_tiles()) {
+    block_for_tiles(problem, machine, plan);
+    return plan;
+  }
 
   // The dequantized Kc x Nr tile takes half of L1; the rows of A pass through the other half.
   const int64_t kc =

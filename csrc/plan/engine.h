@@ -16,7 +16,7 @@ enum class Isa : int32_t {
   kAmx,
 };
 
-enum class Arithmetic : int32_t { kFp32, kInt16, kInt8, kBf16 };
+enum class Arithmetic : int32_t { kFp32, kInt16, kInt8, kBf16, kFoldedBf16 };
 
 // See Engine in python/woqgemm/codegen/engines.py, from which the rows are generated.
 struct Engine {
@@ -31,6 +31,10 @@ struct Engine {
   int nr;
   int register_rows;
   int register_nr;
+  bool takes_zeros;
+
+  // See kernel::Product for what that changes.
+  constexpr bool uses_tiles() const { return isa == Isa::kAmx; }
 };
 
 const char* name_of(Isa isa);

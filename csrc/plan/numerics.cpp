@@ -1,6 +1,8 @@
 #include "plan/numerics.h"
 
 #include <algorithm>
+#include <cmath>
+#include <iterator>
 
 #include "plan/rounding.h"
 #include "tables.h"
@@ -12,6 +14,8 @@ constexpr int kMxfp4Block = 32;
 
 // Adding a segment to the total costs about as much as four more values of k, under 0.5% of this.
 constexpr int64_t kShortestSegment = 1024;
+// In tiles it costs as much as 120, which is 6% of this.
+constexpr int64_t kShortestTileSegment = 2048;
 
 // The significand bits of the finer of x's type and y's, which is what `auto` must keep.
 int bits_to_keep(const Problem& problem) {
@@ -26,6 +30,26 @@ bool x_is_small_integers(const Problem& problem) {
   return problem.x_is_mxfp4 && !problem.reordered;
 }
 
+// Whether each weight may be rounded, once, to bf16. Rounding x to 8-bit integers may cost more, so
+// the precision that permits that permits this.
+bool may_round_weights(const Problem& problem) {
+  if (problem.precision == Precision::kInt8 && !problem.x_is_mxfp4) return true;
+  const bool as_auto =
+      problem.precision == Precision::kAuto || problem.precision == Precision::kInt8;
+  return as_auto && bits_to_keep(problem) == 8;
+}
+
+// Whether bf16 holds every operand. The kernels see to the range of exponents: they take values of
+// x that are out of it as outliers, and do not fold scales that are.
+bool bf16_operands_are_exact(const Problem& problem, bool folded) {
+  const FormatInfo& format = kFormats[static_cast<int>(problem.format)];
+  const bool on_a_grid =
+      std::all_of(std::begin(format.values), std::end(format.values),
+                  [](float value) { return 2 * value == std::round(2 * value); });
+  if (folded) return on_a_grid && format.e8m0_scales;  // such a format is not folded with offsets
+  return on_a_grid && !(format.bits == 8 && problem.has_zeros);  // code - zero may need 9 bits
+}
+
 bool permits(const Problem& problem, const Engine& engine) {
   const Precision precision = problem.precision;
   switch (engine.arithmetic) {
@@ -35,9 +59,54 @@ bool permits(const Problem& problem, const Engine& engine) {
                                            : precision != Precision::kExact;
     case Arithmetic::kInt8:
       return problem.x_is_mxfp4 ? x_is_small_integers(problem) : precision == Precision::kInt8;
+    case Arithmetic::kBf16:
+    case Arithmetic::kFoldedBf16:
+      return problem.x_dtype == DType::kBFloat16 &&
+             (may_round_weights(problem) ||
+              bf16_operands_are_exact(problem, engine.arithmetic == Arithmetic::kFoldedBf16));
     default:
       return engine.arithmetic == Arithmetic::kFp32;
   }
+}
+
+int block_for(const Problem& problem, const Engine& engine) {
+  const int block = std::min(kernel::span_of(problem.group_size), engine.max_block);
+  const bool integers =
+      engine.arithmetic == Arithmetic::kInt16 || engine.arithmetic == Arithmetic::kInt8;
+  return integers && x_is_small_integers(problem) ? std::min(block, kMxfp4Block) : block;
+}
+
+// The cycles to dequantize 16 lines of a B tile. docs/engines.md derives these.
+double cycles_to_dequantize(const Problem& problem, Arithmetic arithmetic) {
+  const FormatInfo& format = kFormats[static_cast<int>(problem.format)];
+  if (arithmetic == Arithmetic::kInt8) return 20;
+  if (arithmetic == Arithmetic::kFoldedBf16)
+    return format.e8m0_scales ? 32 : problem.has_zeros ? 104 : 88;
+  if (problem.has_zeros) return format.bits == 8 ? 88 : 64;
+  return format.bits == 8 ? 40 : 20;
+}
+
+// The cycles that m rows take with 128 x 32 weights. Only the ranking of the engines rests on it.
+double cycles_for(const Problem& problem, const Engine& engine, double m) {
+  constexpr double kDepth = kernel::kMaxBlock;
+  // Decoding in vector registers costs about as much as one more row.
+  if (!engine.uses_tiles()) return kDepth * 32 * (m + 1) / engine.products_per_cycle;
+
+  constexpr double kMultiplyCycles = 16;
+  constexpr double kStoreCycles = 16;   // of a tile, while the multiplier waits
+  constexpr double kScaleCycles = 2.5;  // of a row of a tile
+  const int block = block_for(problem, engine);
+  const int line = kernel::kLineBytes / engine.value_bytes;
+  const double accumulators = 2 * std::ceil(m / kernel::kTileRows);
+  const bool one_run = engine.arithmetic == Arithmetic::kFoldedBf16 ||
+                       (engine.arithmetic == Arithmetic::kBf16 && problem.group_size == 0);
+  const double runs = one_run ? 0 : kDepth / block;
+  const double tile_unit =
+      accumulators * (kDepth / std::min(block, line) * kMultiplyCycles + runs * kStoreCycles);
+  const double vector_unit = 2 * kDepth / line * cycles_to_dequantize(problem, engine.arithmetic) +
+                             2 * m * runs * kScaleCycles;
+  // They share the core's window of instructions, so they do not overlap fully.
+  return std::max(tile_unit, vector_unit) + std::min(tile_unit, vector_unit) / 4;
 }
 
 }  // namespace
@@ -45,22 +114,26 @@ bool permits(const Problem& problem, const Engine& engine) {
 const char* name_of(Isa isa) { return kIsaNames[static_cast<int>(isa)]; }
 
 const char* name_of(Arithmetic arithmetic) {
-  constexpr const char* kNames[] = {"fp32", "int16", "int8", "bf16"};
+  constexpr const char* kNames[] = {"fp32", "int16", "int8", "bf16", "folded_bf16"};
   return kNames[static_cast<int>(arithmetic)];
 }
 
 bool can_serve(const Engine& engine, const Problem& problem, const Machine& machine) {
-  return machine.has(engine.isa) &&
+  return machine.has(engine.isa) && (engine.takes_zeros || !problem.has_zeros) &&
          (engine.formats >> static_cast<int>(problem.format) & 1U) != 0 && permits(problem, engine);
 }
 
 const Engine& choose_engine(const Problem& problem, const Machine& machine) {
+  // One engine for every M is chosen for a middling one.
+  const int64_t m = problem.batch_invariant ? 64 : std::max<int64_t>(problem.m, 1);
   const Engine* best = &kEngines[0];  // portable fp32 serves everything
+  double least = cycles_for(problem, *best, static_cast<double>(m));
   for (const Engine& engine : kEngines) {
-    if (engine.products_per_cycle > best->products_per_cycle &&
-        (problem.batch_invariant || problem.m >= engine.min_rows) &&
-        can_serve(engine, problem, machine)) {
+    if (m < engine.min_rows || !can_serve(engine, problem, machine)) continue;
+    if (engine.isa == Isa::kAvx512Bf16 && !machine.fast_bf16_dot) continue;
+    if (const double cycles = cycles_for(problem, engine, static_cast<double>(m)); cycles < least) {
       best = &engine;
+      least = cycles;
     }
   }
   return *best;
@@ -69,9 +142,8 @@ const Engine& choose_engine(const Problem& problem, const Machine& machine) {
 Numerics numerics_for(const Problem& problem, const Engine& engine) {
   Numerics numerics;
   numerics.engine = &engine;
-  numerics.block = std::min(kernel::span_of(problem.group_size), engine.max_block);
+  numerics.block = block_for(problem, engine);
   if (x_is_small_integers(problem)) {
-    numerics.block = std::min(numerics.block, kMxfp4Block);
     numerics.power_of_two = true;
   } else if (engine.arithmetic == Arithmetic::kInt16) {
     // The largest value gets 15 bits, so a value that is 2^(15 - b) times smaller keeps b.
@@ -79,8 +151,8 @@ Numerics numerics_for(const Problem& problem, const Engine& engine) {
     numerics.guard_ratio = static_cast<float>(1 << (15 - bits));
     numerics.power_of_two = problem.x_dtype != DType::kFloat32;
   }
-  const int64_t wanted =
-      std::clamp<int64_t>(ceil_div(problem.depth, kShortestSegment), 1, kMaxSegments);
+  const int64_t shortest = engine.uses_tiles() ? kShortestTileSegment : kShortestSegment;
+  const int64_t wanted = std::clamp<int64_t>(ceil_div(problem.depth, shortest), 1, kMaxSegments);
   numerics.segment =
       round_up(std::max<int64_t>(ceil_div(problem.depth, wanted), 1), kernel::kMaxBlock);
   numerics.segments = static_cast<int32_t>(ceil_div(problem.depth, numerics.segment));

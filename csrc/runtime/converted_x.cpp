@@ -72,10 +72,13 @@ ConvertedX::ConvertedX(const Setup& setup, int64_t rows, ScratchLayout& shared,
           setup.stages.bias,    setup.stages.unit,
           numerics.guard_ratio, numerics.power_of_two};
   blocks_at_ = numerics.segment * numerics.engine->value_bytes;
-  lda_ =
-      odd_lines(blocks_at_ + numerics.segment / numerics.block * int64_t{sizeof(kernel::XBlock)});
+  const int64_t row_bytes =
+      blocks_at_ + numerics.segment / numerics.block * int64_t{sizeof(kernel::XBlock)};
+  // Twice an odd number of lines spreads the 32 rows of two tiles evenly over L1's 64 sets.
+  const bool tiles = numerics.engine->uses_tiles();
+  lda_ = tiles ? 2 * odd_lines(row_bytes / 2) : odd_lines(row_bytes);
   const int64_t pieces = rows * numerics.segments;
-  rows_of_x_ = shared.add<std::byte>(pieces * lda_);
+  rows_of_x_ = shared.add<std::byte>((pieces + (tiles ? kernel::kTileRows - 1 : 0)) * lda_);
   counts_ = shared.add<int32_t>(pieces);
   outliers_ = sparse.add<kernel::Outlier>(pieces * numerics.segment);
   widened_ = per_thread.add<float>(numerics.segment);

@@ -65,6 +65,15 @@ uint32_t isas_of_cpu() {
   return isas;
 }
 
+int family_of_cpu() {
+  const uint32_t id = cpuid(1).eax;
+  return static_cast<int>((id >> 8 & 15U) + (id >> 20 & 255U));
+}
+
+// From Zen 4 on, vdpbf16ps issues as often as a multiply-add and makes twice the products. Intel's
+// cores split it into several operations, and gain nothing.
+bool has_fast_bf16_dot() { return cpuid(0).ebx == signature_AMD_ebx && family_of_cpu() >= 0x19; }
+
 std::string model_of_cpu() {
   const Leaf leaves[] = {cpuid(0x80000002), cpuid(0x80000003), cpuid(0x80000004)};
   char brand[sizeof(leaves) + 1] = {};
@@ -74,13 +83,14 @@ std::string model_of_cpu() {
   name.erase(0, name.find_first_not_of(' '));
   // Hypervisors often give every generation one brand name.
   const uint32_t id = cpuid(1).eax;
-  return name + " (family " + std::to_string((id >> 8 & 15U) + (id >> 20 & 255U)) + ", model " +
+  return name + " (family " + std::to_string(family_of_cpu()) + ", model " +
          std::to_string((id >> 4 & 15U) | (id >> 12 & 0xF0U)) + ")";
 }
 
 #else
 
 uint32_t isas_of_cpu() { return bit_of(Isa::kPortable); }
+bool has_fast_bf16_dot() { return false; }
 std::string model_of_cpu() { return "not x86-64"; }
 
 #endif
@@ -116,6 +126,7 @@ CpuFeatures detect_cpu_features() {
   const uint32_t present = isas_of_cpu();
   CpuFeatures features;
   features.model = model_of_cpu();
+  features.fast_bf16_dot = has_fast_bf16_dot();
   for (size_t i = 0; i < std::size(kIsaNames); ++i) {
     const auto isa = static_cast<Isa>(i);
     std::string obstacle;

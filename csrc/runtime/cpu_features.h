@@ -10,7 +10,8 @@ namespace woq {
 struct CpuFeatures {
   std::string model;
   uint32_t isas = 0;
-  std::string report;  // a line for each instruction set: that it is used, or why it is not
+  bool fast_bf16_dot = false;  // see Machine
+  std::string report;          // a line for each instruction set: that it is used, or why it is not
 };
 
 // Asks the OS for AMX where the CPU has it. Refuses an unknown WOQGEMM_ISA.

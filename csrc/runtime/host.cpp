@@ -33,6 +33,7 @@ struct Host {
       static_cast<void>(std::fprintf(stderr, "woqgemm: warning: %s\n", tuning.warning.c_str()));
     }
     topology.machine.isas = features.isas;
+    topology.machine.fast_bf16_dot = features.fast_bf16_dot;
     topology.machine.tuning = tuning.table;
   }
 

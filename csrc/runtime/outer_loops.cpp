@@ -75,7 +75,7 @@ class OuterLoops {
   void work(Teammate self, bool first_is_prepared) {
     std::byte* const scratch = scratch_of(self);
     const kernel::MultiplyStages& stages = setup_.stages;
-    if (stages.enter != nullptr) stages.enter(saved_tiles_.in(scratch));
+    if (stages.enter != nullptr) stages.enter(saved_tiles_.in(scratch), setup_.plan.numerics.block);
     const int64_t rows = setup_.job.rows();
     for (int64_t begin = 0; begin < rows; begin += chunk_rows_) {
       if (begin != 0) barrier_.wait(self);

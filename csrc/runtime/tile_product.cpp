@@ -15,7 +15,7 @@ TileProduct::TileProduct(const Setup& setup, const ConvertedX& x, ScratchLayout&
     weights_ = std::max(weights_, setup.job.layers[i].weight_count());
   }
   ldc_ = odd_lines(int64_t{4} * plan.nc) / 4;
-  floats_per_weight_ = plan.mc * ldc_;
+  floats_per_weight_ = round_up(plan.mc, engine.uses_tiles() ? kernel::kTileRows : 1) * ldc_;
   total_ = per_thread.add<float>(sum_floats());
   partial_ = per_thread.add<float>(floats_per_weight_);
   bias_ = per_thread.add<float>(plan.nc);
@@ -89,7 +89,7 @@ void TileProduct::multiply_segment(const Tile& tile, const WeightView& weight, i
                                    bool continues, float* c, std::byte* scratch) const {
   const Plan& plan = setup_.plan;
   const auto panels = static_cast<int32_t>(ceil_div(tile.cols, kPanel));
-  std::fill_n(c, tile.rows * ldc_, 0.0F);
+  if (!plan.numerics.engine->uses_tiles()) std::fill_n(c, tile.rows * ldc_, 0.0F);
   Product product{x_.tile(tile.chunk_row, segment),
                   reader_.read(weight, tile.col, panels, segment, continues, scratch),
                   {c, ldc_},

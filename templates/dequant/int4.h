@@ -10,6 +10,12 @@ struct Codes {
     return to_float(as<VI>(byte_to_top(nibbles, i / 2)));
   }
 
+  static constexpr float kBf16Unit = 1.0F;
+  static constexpr uint16_t kBf16Values[16] = {
+      0xC100, 0xC0E0, 0xC0C0, 0xC0A0, 0xC080, 0xC040, 0xC000, 0xBF80,  // -8 to -1
+      0x0000, 0x3F80, 0x4000, 0x4040, 0x4080, 0x40A0, 0x40C0, 0x40E0,  // 0 to 7
+  };
+
   static constexpr int32_t kInt16Bias = 8;
   static WOQ_INLINE VU int16(VU word, int i) {
     const VU shifted = as<VU>(as<VU16>(word) >> (8 * (i % 2) + 4 * (i / 2)));

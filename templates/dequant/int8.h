@@ -7,6 +7,8 @@ struct Codes {
   static constexpr float kFp32Unit = 0x1p-24F;
   static WOQ_INLINE VF fp32(VU word, int i) { return to_float(as<VI>(byte_to_top(word, i))); }
 
+  static constexpr float kBf16Unit = kFp32Unit;  // the upper halves of those
+
   static constexpr int32_t kInt16Bias = 0;
   static WOQ_INLINE VU int16(VU word, int i) {
     return as<VU>(as<VI16>(as<VU16>(word) << (i == 0 ? 8 : 0)) >> 8);

@@ -24,11 +24,6 @@ WOQ_INLINE void keep_in_memory(T& object) {
   asm volatile("" : "+m"(object));
 }
 
-// Where the parameters of block `block` of panel `panel` start, in each array of a GroupTile.
-WOQ_INLINE int64_t group_index(const GroupTile& groups, int panel, int block) {
-  return panel * groups.panel_stride + int64_t{block >> groups.shift} * groups.span_stride;
-}
-
 // Where vector v of a tile is, in an array that has `panel_stride` between panels.
 WOQ_INLINE int64_t vector_offset(int v, int64_t panel_stride) {
   return v / kPanelVectors * panel_stride + int64_t{v % kPanelVectors} * kLanes;
@@ -89,7 +84,7 @@ WOQ_INLINE void add_block(const Vector (&sums)[kRows][kVectors], const std::byte
     for (int v = 0; v < kVectors; ++v) {
       VU sum = as<VU>(Arithmetic::finish(sums[r][v]));
       if (has_zeros) sum -= as<VU>(truncate_to_int(parameter(groups.zeros, v)) * block.sum);
-      const VF real = Arithmetic::kPerLane == 1 ? as<VF>(sum) : to_float(as<VI>(sum));
+      const VF real = std::is_same_v<Vector, VF> ? as<VF>(sum) : to_float(as<VI>(sum));
       VF total = multiply_add(real * block.scale, parameter(groups.scales, v), c[r][v]);
       if (has_offsets)
         total = multiply_add(splat(block.total), parameter(groups.offsets, v), total);

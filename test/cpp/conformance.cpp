@@ -17,7 +17,6 @@
 #include "plan/numerics.h"
 #include "plan/planner.h"
 #include "runtime/host.h"
-#include "runtime/registry.h"
 #include "support/draw.h"
 #include "support/reference.h"
 #include "support/round_trip.h"
@@ -112,13 +111,6 @@ void name_the_case_on_a_crash() {
 enum Path : uint8_t { kFused, kVertical, kHorizontal, kPaths };
 constexpr const char* kPathNames[kPaths] = {"fused", "vertical", "horizontal"};
 
-bool has_buffered_stages(const Engine& engine) {
-  return std::any_of(std::begin(kAllFormats), std::end(kAllFormats), [&](Format format) {
-    const kernel::MultiplyStages* stages = built_multiply_stages(engine, format);
-    return stages != nullptr && stages->multiply != nullptr;
-  });
-}
-
 struct Target {
   const Engine* engine;
   Path path;
@@ -140,7 +132,7 @@ std::vector<Target> targets_of(const Settings& settings) {
   for (const Isa isa : isas) {
     for (const Engine* engine : engines_of(isa)) {
       for (const Path path : {kFused, kVertical, kHorizontal}) {
-        if (path == kFused || has_buffered_stages(*engine)) targets.push_back({engine, path});
+        if (path != kFused || !engine->uses_tiles()) targets.push_back({engine, path});
       }
     }
   }
@@ -252,8 +244,8 @@ class Conformance {
     if (spec.m * spec.n * spec.k == 0) return;
     const Engine& engine = *plan.numerics.engine;
     Path path = plan.order == kernel::LoopOrder::kVertical ? kVertical : kHorizontal;
-    if (std::min({spec.m, plan.m_chunk, int64_t{plan.mc}}) <= plan.fused_rows ||
-        !has_buffered_stages(engine)) {
+    if (std::min({spec.m, plan.m_chunk, int64_t{plan.mc}}) <= plan.fused_rows &&
+        !engine.uses_tiles()) {
       path = kFused;
     }
     auto& counts = counts_[label(engine)];

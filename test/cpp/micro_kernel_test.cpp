@@ -24,27 +24,33 @@ class Operands {
     product_.panels = static_cast<int32_t>(ceil_div(call.spec.n, kPanel));
     product_.depth = static_cast<int32_t>(round_up(call.spec.k, kernel::kStep));
     product_.block = numerics.block;
-    product_.kc = kKc;
-    product_.order = kernel::LoopOrder::kVertical;
-    buffer_ = aligned_bytes(int64_t{2} * engine_.nr * kKc * engine_.value_bytes);
+    // A tile engine has its own loops over Kc, in either order.
+    const bool horizontal = engine_.uses_tiles() && call.spec.seed % 2 == 1;
+    product_.kc = engine_.uses_tiles() ? kernel::kMaxBlock : kKc;
+    product_.order = horizontal ? kernel::LoopOrder::kHorizontal : kernel::LoopOrder::kVertical;
+    const int64_t columns = horizontal ? round_up(call.spec.n, engine_.nr) : 2 * engine_.nr;
+    buffer_ = aligned_bytes(columns * product_.kc * engine_.value_bytes);
     product_.buffer = buffer_.data();
     lay_out_codes(layout);
     lay_out_groups();
     convert_x(numerics);
     Placement padded;
     padded.padding = 5;
-    c_ = Tensor(DType::kFloat32, product_.rows, int64_t{product_.panels} * kPanel, padded);
-    c_.generate([&](int64_t, int64_t n) { return n < call.spec.n ? call.bias.get(0, n) : 0; });
+    c_ = Tensor(DType::kFloat32, padded_rows(), int64_t{product_.panels} * kPanel, padded);
+    if (!engine_.uses_tiles()) {
+      c_.generate([&](int64_t, int64_t n) { return n < call.spec.n ? call.bias.get(0, n) : 0; });
+    }
     product_.c = {static_cast<float*>(c_.view().data), c_.view().row_stride};
   }
 
   static constexpr int32_t kKc = 256;
   static constexpr int kLayouts = 3;
 
-  // C starts as the bias, so that a kernel that overwrites it is found out.
+  // C starts as the bias, so that a kernel that overwrites it is found out. For a tile engine,
+  // which must overwrite it, it starts as NaN.
   std::string run(bool fused, Tensor& y) {
     alignas(64) std::array<std::byte, 64> saved{};
-    if (stages_.enter != nullptr) stages_.enter(saved.data());
+    if (stages_.enter != nullptr) stages_.enter(saved.data(), product_.block);
     if (fused) {
       stages_.fused(product_);
     } else {
@@ -63,6 +69,10 @@ class Operands {
   }
 
  private:
+  int64_t padded_rows() const {
+    return round_up(product_.rows, engine_.uses_tiles() ? kernel::kTileRows : 1);
+  }
+
   int per_word() const { return call_.weight.format == Format::kInt8 ? 4 : 8; }
 
   void lay_out_codes(int layout) {
@@ -125,7 +135,7 @@ class Operands {
     // Each row has its values, then its blocks, then a line of poison.
     const int64_t values = int64_t{kKc} * engine_.value_bytes;
     const int64_t lda = values + kKc / kernel::kStep * int64_t{sizeof(kernel::XBlock)} + 64;
-    a_ = aligned_bytes(product_.rows * lda);
+    a_ = aligned_bytes(padded_rows() * lda);
     for (int32_t m = 0; m < product_.rows; ++m) {
       std::vector<float> x(product_.depth);
       for (int64_t k = 0; k < call_.spec.k; ++k) x[k] = static_cast<float>(call_.x.get(m, k));
@@ -158,11 +168,11 @@ Spec draw_tile(Random& random, const Engine& engine, Format format, bool fused) 
   }
   if (random.one_in(4)) spec.weight.offsets.extent = Extent::kGroup;
   spec.x_values = random.pick({Values::kNormal, Values::kPositive, Values::kOutliers});
-  spec.bias.extent = Extent::kRow;
+  if (!engine.uses_tiles()) spec.bias.extent = Extent::kRow;
   spec.packed = false;
   // The strictest precision that the arithmetic serves, in the order of Arithmetic.
   constexpr Precision kServed[] = {Precision::kExact, Precision::kInt16, Precision::kInt8,
-                                   Precision::kAuto};
+                                   Precision::kAuto, Precision::kAuto};
   spec.precision = kServed[static_cast<int>(engine.arithmetic)];
   if (spec.precision != Precision::kAuto) spec.x_dtype = spec.y_dtype = DType::kFloat32;
   return spec;

@@ -1,5 +1,6 @@
 """Builds the conformance program for emulators, and reads what it prints."""
 
+import functools
 import os
 import re
 import subprocess
@@ -16,10 +17,20 @@ def output_of(*command, cwd=ROOT):
     return done.stdout
 
 
+@functools.cache
+def x86_engines():
+    """{"avx2_fp32": "avx2", ...}, from the generator. It is run as CMake runs it: without torch."""
+    script = "from codegen import ENGINES\nfor e in ENGINES: print(e.name, e.isa.name)"
+    lines = output_of(sys.executable, "-B", "-c", script, cwd=ROOT / "python/woqgemm").splitlines()
+    return dict(line.split() for line in lines)
+
+
 def x86_isas():
-    """Those that the generator renders for x86-64. It is run as CMake runs it: without torch."""
-    script = "from codegen.engines import ISAS; print(*ISAS)"
-    return output_of(sys.executable, "-B", "-c", script, cwd=ROOT / "python/woqgemm").split()
+    return list(dict.fromkeys(x86_engines().values()))
+
+
+def engine_object(engine):
+    return BUILD / f"CMakeFiles/woq_core.dir/generated/{engine}.cpp.o"
 
 
 def static_conformance(folder=BUILD, *options):
@@ -45,4 +56,4 @@ def engines_run(output):
 
 
 def isas_run(output):
-    return {engine.rsplit("_", 1)[0] for engine in engines_run(output)}
+    return {x86_engines()[engine] for engine in engines_run(output)}

@@ -2,7 +2,7 @@
 
 import pytest
 from bochs import Program
-from builds import engines_run, isas_run, static_conformance, usable_isas, x86_isas
+from builds import engines_run, isas_run, static_conformance, usable_isas, x86_engines, x86_isas
 
 ISAS = x86_isas()
 # The emulator has one CPU, on which a thread that spins only delays the one that it waits for.
@@ -38,14 +38,11 @@ def test_dispatch_finds_every_instruction_set(results):
 def test_every_engine_is_right_in_each_loop_order_on_two_threads(results, isa):
     result = results[isa]
     assert result.status == 0, result.output  # it fails if an engine or a loop order did not run
-    own = [
-        ways for name, ways in engines_run(result.output).items() if name.rsplit("_", 1)[0] == isa
-    ]
+    own = [ways for name, ways in engines_run(result.output).items() if x86_engines()[name] == isa]
     assert own, result.output
     assert all(ways["threaded"] > 0 for ways in own), result.output
 
 
-@pytest.mark.skipif("amx" not in ISAS, reason="the library has no AMX engine")
 def test_the_next_instruction_set_serves_when_linux_refuses_amx(results):
     result = results["refused"]
     assert result.status == 0, result.output

@@ -8,9 +8,9 @@ from .formats import FORMATS
 from .render import render, render_engine
 
 
-def library_sources(x86: bool) -> dict[str, tuple[str, Isa | None]]:
+def library_sources(last_isa: str) -> dict[str, tuple[str, Isa | None]]:
     """The text of each file, and the ISA that it is compiled for."""
-    isas = [isa for isa in ISAS.values() if x86 or not isa.features]
+    isas = [isa for isa in ISAS.values() if isa.id <= ISA_NAMES.index(last_isa)]
     engines = [engine for engine in ENGINES if engine.isa in isas]
     tables = render(
         "units/tables.h.jinja", formats=FORMATS.values(), isa_names=ISA_NAMES, engines=ENGINES
@@ -37,10 +37,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--x86", action="store_true", help="add the x86-64 engines")
+    parser.add_argument(
+        "--last-isa", choices=ISA_NAMES, default=ISA_NAMES[-1], help="leave out those after it"
+    )
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     lines = []
-    for name, (text, isa) in library_sources(args.x86).items():
+    for name, (text, isa) in library_sources(args.last_isa if args.x86 else "portable").items():
         _write_if_changed(args.out / name, text)
         flags = " ".join(isa.compile_flags) if isa else ""
         lines.append(f"woq_add_generated({name} {flags})\n")

@@ -1,6 +1,6 @@
 """The instruction sets and arithmetics, and the engines that pair them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .formats import FORMATS, Format
 
@@ -38,11 +38,22 @@ class Arithmetic:
     value_bytes: int  # of converted x, and of dequantized B
     unit: str  # the members of a format's Codes that describe its operands
     bias: str | None = None
+    converter: str = "activations"  # the file in templates/ that converts x
+
+    @property
+    def file(self) -> str:
+        """Its file in templates/arithmetic/."""
+        return self.name.removeprefix("folded_")
 
 
 FP32 = Arithmetic("fp32", 0, 4, "kFp32Unit")
 INT16 = Arithmetic("int16", 1, 2, "kIntegerUnit", "kInt16Bias")
 INT8 = Arithmetic("int8", 2, 1, "kIntegerUnit", "kUint8Bias")
+BF16 = Arithmetic("bf16", 3, 2, "kBf16Unit", converter="activations_bf16")
+# Scales, zero points and offsets go into the bf16 operands, instead of onto each block's sums.
+FOLDED_BF16 = replace(BF16, name="folded_bf16", id=4)
+# Tiles multiply signed bytes by signed bytes, so their codes need no bias.
+_SIGNED_INT8 = replace(INT8, bias=None)
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,7 @@ class Engine:
     register_rows: int  # the most rows for which the few-row kernel is the faster
     max_block: int = 128  # values of x that share a scale
     min_rows: int = 1
+    takes_zeros: bool = True
     unit: str = "vector_engine"  # the file in templates/units/ that joins its stages
 
     @property
@@ -78,13 +90,49 @@ class Engine:
 
 _PORTABLE = Isa("portable", 4, 16, ("portable",), "portable")
 _AVX2 = Isa("avx2", 8, 16, ("avx2",), "avx2", ("avx2", "fma", "f16c"))
+_AVX512 = Isa(
+    "avx512",
+    16,
+    32,
+    ("avx512",),
+    "avx2",
+    (*_AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+)
 
-ISAS = {isa.name: isa for isa in (_PORTABLE, _AVX2)}
+
+def _extend(base: Isa, name: str, *features: str) -> Isa:
+    vocabulary = (*base.vocabulary, name)
+    return replace(
+        base, name=name, vocabulary=vocabulary, features=(*base.features, *features), vnni=True
+    )
+
+
+_AVX_VNNI = _extend(_AVX2, "avx_vnni", "avxvnni")
+_AVX512_VNNI = _extend(_AVX512, "avx512_vnni", "avx512vnni")
+_AVX512_BF16 = _extend(_AVX512_VNNI, "avx512_bf16", "avx512bf16")
+_AMX = _extend(_AVX512_BF16, "amx", "amx-tile", "amx-bf16", "amx-int8")
+
+ISAS = {
+    isa.name: isa
+    for isa in (_PORTABLE, _AVX2, _AVX_VNNI, _AVX512, _AVX512_VNNI, _AVX512_BF16, _AMX)
+}
 
 _ALL = tuple(FORMATS)
 _INTEGER = ("int8", "int4", "mxfp4")
 # Without VNNI, 8-bit codes would saturate vpmaddubsw, and what avoids that is no faster than int16.
 _NIBBLES = ("int4", "mxfp4")
+
+
+def _avx512(isa: Isa, arithmetic: Arithmetic, formats: tuple[str, ...], speed: int) -> Engine:
+    """8 x 2 accumulators take 10 loads for 16 multiplies; a wider fp32 buffer would fill L1."""
+    engine = Engine(isa, arithmetic, formats, speed, 8, 32, (4, 4, 4, 4), 8)
+    return replace(engine, max_block=32) if arithmetic is INT8 else engine
+
+
+def _amx(arithmetic: Arithmetic, formats: tuple[str, ...], speed: int) -> Engine:
+    """2 x 2 tiles. A multiply takes 16 cycles however few of its rows count."""
+    return Engine(_AMX, arithmetic, formats, speed, 32, 32, (), 0, min_rows=5, unit="amx_engine")
+
 
 # AVX2 tiles: 6 x 2 accumulators + 2 B + 1 A + 1 product = 16 registers. Few-row tiles keep 8
 # accumulators, which leaves room for codes and masks.
@@ -93,6 +141,19 @@ ENGINES = (
     Engine(_AVX2, FP32, _ALL, 15, 6, 16, (4, 2, 1, 1), 4),
     Engine(_AVX2, INT16, _INTEGER, 22, 6, 16, (4, 2, 1, 1), 8),
     Engine(_AVX2, INT8, _NIBBLES, 36, 6, 16, (4, 2, 1, 1), 8, max_block=32),
+    # An ISA has no row for an arithmetic that it does no faster than the ISA which it extends.
+    Engine(_AVX_VNNI, INT16, _INTEGER, 29, 6, 16, (4, 2, 1, 1), 8),
+    Engine(_AVX_VNNI, INT8, _INTEGER, 44, 6, 16, (4, 2, 1, 1), 8, max_block=32),
+    replace(_avx512(_AVX512, FP32, _ALL, 29), register_rows=4),
+    _avx512(_AVX512, INT16, _INTEGER, 30),
+    _avx512(_AVX512, INT8, _NIBBLES, 46),
+    _avx512(_AVX512_VNNI, INT16, _INTEGER, 58),
+    _avx512(_AVX512_VNNI, INT8, _INTEGER, 80),
+    # Never faster than int16 with VNNI: it serves NF4, and the precisions that rule int16 out.
+    replace(_avx512(_AVX512_BF16, BF16, _ALL, 54), takes_zeros=False),
+    _amx(BF16, _ALL, 360),
+    _amx(FOLDED_BF16, _ALL, 340),
+    _amx(_SIGNED_INT8, _INTEGER, 420),
 )
 
 

@@ -1,5 +1,6 @@
 """The weight formats. Each has a row here and a file in templates/dequant/."""
 
+import struct
 from dataclasses import dataclass
 
 
@@ -21,6 +22,12 @@ class Format:
     @property
     def doubled_values(self) -> list[int]:
         return [int(2 * value) for value in self.values]
+
+    @property
+    def bf16_values(self) -> list[str]:
+        """The bits of the nearest bf16 to each value, in hexadecimal. No zero is negative."""
+        words = [struct.unpack("I", struct.pack("f", value + 0.0))[0] for value in self.values]
+        return [f"0x{(word + 0x7FFF + (word >> 16 & 1)) >> 16:04X}" for word in words]
 
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

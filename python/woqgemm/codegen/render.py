@@ -97,7 +97,7 @@ def render_engine(engine: Engine, namespace: str, layer: KernelSpec | None = Non
         namespace=namespace,
         layer=layer,
         formats=[FORMATS[layer.format]] if layer else engine.format_rows,
-        takes_zeros=layer.zeros if layer else True,
+        takes_zeros=engine.takes_zeros and (layer.zeros if layer else True),
         takes_offsets=layer.offsets if layer else True,
     )
 
