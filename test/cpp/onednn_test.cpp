@@ -17,9 +17,9 @@ TEST_P(OneDnn, AgreesOnTheDequantizedWeight) {
       Call call(spec);
       std::vector<float> w(spec.n * spec.k);
       dequantize(call.weight.view(), {w.data(), DType::kFloat32, spec.n, spec.k});
-      std::vector<float> x;
+      std::vector<float> x(spec.m * spec.k);
       for (int64_t i = 0; i < spec.m * spec.k; ++i) {
-        x.push_back(static_cast<float>(call.x.get(i / spec.k, i % spec.k)));
+        x[i] = static_cast<float>(call.x.get(i / spec.k, i % spec.k));
       }
       std::vector<float> y(spec.m * spec.n);
       ASSERT_EQ(dnnl_sgemm('N', 'T', spec.m, spec.n, spec.k, 1, x.data(), spec.k, w.data(), spec.k,
