@@ -17,7 +17,7 @@ constexpr double kSharedCacheBytesPerCycle = 16;
 constexpr double kDecodeCyclesPerWeight = 0.1;  // twice that for a weight that is read in place
 constexpr double kConvertCyclesPerValue = 0.6;
 constexpr double kCyclesPerSegment = 100;
-constexpr double kCyclesPerHandover = 100;  // a contended cache line
+constexpr double kCyclesPerHandover = 100;  // one miss: those of the other lines overlap it
 // Columns that do not fill the kernel's tile run with fewer streams and fewer accumulators.
 constexpr double kNarrowPenalty = 0.25;
 
@@ -25,7 +25,7 @@ constexpr double kNarrowPenalty = 0.25;
 // cores are slower or are shared.
 double straggling(const Machine& machine, int threads) {
   if (threads == 1) return 0;
-  return machine.slow_cpus > 0 || threads > machine.cpus - machine.smt_siblings ? 0.5 : 0.25;
+  return machine.slow_cpus > 0 || threads > machine.cpus - machine.smt_siblings ? 0.5 : 0.125;
 }
 
 }  // namespace
@@ -51,7 +51,8 @@ double multiply_cycles(const Problem& problem, const Plan& plan, int64_t rows, i
 
   const double reading =
       kFormats[static_cast<int>(problem.format)].bits / 8.0 / kMemoryBytesPerCycle;
-  const double computing = static_cast<double>(rows) / engine.products_per_cycle +
+  const int64_t paid_rows = engine.uses_tiles() ? round_up(rows, kernel::kTileRows) : rows;
+  const double computing = static_cast<double>(paid_rows) / engine.products_per_cycle +
                            kDecodeCyclesPerWeight * (problem.storage == Storage::kPacked ? 1 : 2);
   const double reading_x =
       static_cast<double>(rows * engine.value_bytes) / kSharedCacheBytesPerCycle;
@@ -78,9 +79,10 @@ double finish_cycles(const Problem& problem, const Machine& machine, const Plan&
   if (split == 0) return whole + late * tile;
 
   const int segments = plan.numerics.segments;
-  const double handover = handover_cycles(rows, cols);
-  const double piece = multiply_cycles(problem, plan, rows, cols, plan.numerics.segment) + handover;
-  return whole + (waves(split * segments) + late) * piece + waves(split) * segments * handover;
+  const double piece = multiply_cycles(problem, plan, rows, cols, plan.numerics.segment) +
+                       handover_cycles(rows, cols);
+  return whole + (waves(split * segments) + late) * piece +
+         waves(split) * handover_cycles(segments * rows, cols);
 }
 
 double ideal_cycles(const Problem& problem, const Plan& plan) {

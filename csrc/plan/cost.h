@@ -27,7 +27,7 @@ double convert_cycles(const Problem& problem, int64_t rows);
 double multiply_cycles(const Problem& problem, const Plan& plan, int64_t rows, int64_t cols,
                        int64_t depth);
 
-// What a split tile pays for each segment: once to hand the sums over, and again to add them up.
+// To pass sums between cores: once for each segment of a split tile, and once to add them all up.
 double handover_cycles(int64_t rows, int64_t cols);
 
 // From the first task of a chunk of rows to the end of its last.

@@ -35,7 +35,7 @@ class Explainer {
         engine_(*plan.numerics.engine),
         usual_(plan.tuned ? default_plan(problem, machine) : plan),
         grid_(problem, plan),
-        fused_(plan.mc <= plan.fused_rows) {}
+        fused_(plan.mc <= plan.fused_rows && !engine_.uses_tiles()) {}
 
   std::string text() {
     engine();
@@ -61,7 +61,8 @@ class Explainer {
   // What keeps a faster engine of this machine from the problem, if anything does.
   std::string obstacle(const Engine& other) const {
     if (!machine_.has(other.isa) || other.products_per_cycle <= engine_.products_per_cycle ||
-        (other.formats >> static_cast<int>(problem_.format) & 1U) == 0) {
+        (other.formats >> static_cast<int>(problem_.format) & 1U) == 0 ||
+        (problem_.has_zeros && !other.takes_zeros)) {
       return "";
     }
     if (!can_serve(other, problem_, machine_)) return " rounds more than is permitted";
@@ -94,17 +95,19 @@ class Explainer {
         fused_ ? counted(plan_.mc, "row") + " x up to " +
                      counted(std::max(engine_.register_nr, engine_.nr), "column") + ", fused"
                : "Mr x Nr = " + std::to_string(engine_.mr) + " x " + std::to_string(engine_.nr),
-        fused_ != (usual_.mc <= usual_.fused_rows) ? kTuned
+        engine_.uses_tiles()
+            ? "2 x 2 tiles of sums, 2 of x and 2 of weights fill the 8 tile registers"
+        : fused_ != (usual_.mc <= usual_.fused_rows) ? kTuned
         : fused_ ? "up to " + limit + ", decoding codes as they are multiplied is the faster"
                  : "its sums fill the registers; over " + limit + ", codes are decoded only once");
   }
 
   void blocking() {
     const Plan serial = block_for_caches(problem_, plan_.numerics, machine_);
-    std::string reason = fused_
-                             ? "a task streams its columns' codes once"
-                             : "Kc fits the buffer to L1; a block of x and two tiles of sums fit " +
-                                   kib(machine_.l2_bytes) + " of L2";
+    std::string reason =
+        fused_ ? "a task streams its columns' codes once"
+               : "Kc fits one operand to L1; a block of x and two tiles of sums fit " +
+                     kib(machine_.l2_bytes) + " of L2";
     if (plan_.mc != usual_.mc || plan_.nc != usual_.nc || plan_.kc != usual_.kc) {
       reason = kTuned;
     } else if (plan_.mc != serial.mc || plan_.nc != serial.nc) {
@@ -119,16 +122,18 @@ class Explainer {
 
   void buffer() {
     const bool vertical = plan_.order == kernel::LoopOrder::kVertical;
-    const bool none = fused_ && engine_.isa != Isa::kAmx;  // AMX loads its tiles only from memory
-    const int64_t bytes =
-        none ? 0 : int64_t{plan_.kc} * (vertical ? engine_.nr : plan_.nc) * engine_.value_bytes;
+    const int copies = engine_.uses_tiles() ? 2 : 1;
+    const int64_t columns = fused_ ? 0 : vertical ? copies * engine_.nr : plan_.nc;
+    const int64_t bytes = columns * plan_.kc * engine_.value_bytes;
     say("buffer",
         std::to_string(bytes) + " bytes, " +
             percent(static_cast<double>(bytes) / static_cast<double>(machine_.l1_bytes)) + " of " +
             kib(machine_.l1_bytes) + " of L1",
-        none       ? "the decoded weights never leave the registers"
-        : vertical ? "Kc x Nr decoded weights, beside the rows of x that pass through"
-                   : "Kc x Nc decoded weights, which wait in L2");
+        fused_      ? "the decoded weights never leave the registers"
+        : !vertical ? "Kc x Nc decoded weights, which wait in L2"
+        : copies == 2
+            ? "two of Kc x Nr decoded weights: one is filled while the other is multiplied"
+            : "Kc x Nr decoded weights, beside the rows of x that pass through");
   }
 
   void loop_order() {
@@ -149,7 +154,8 @@ class Explainer {
     const std::string load =
         counted(grid_.count(), "tile") + " on " + counted(plan_.threads, "thread");
     if (!split && count_split_tiles(other, grid_.count(), grid_.sum_bytes) == 0) {
-      return load + " leave no partial wave that fits the workspace";
+      return grid_.count() % plan_.threads == 0 ? load + " fill every wave"
+                                                : "one tile's sums would not fit the workspace";
     }
     const double ratio =
         finish_cycles(problem_, machine_, other) / finish_cycles(problem_, machine_, plan_);
@@ -172,8 +178,11 @@ class Explainer {
     const int segments = plan_.numerics.segments;
     const bool split = count_split_tiles(plan_, grid_.count(), grid_.sum_bytes) != 0;
     const int parts = kernel::reduction_unroll(split ? segments : 2);
-    std::string reason = "every group and depth is a multiple of " + std::to_string(kernel::kStep);
-    std::string choice = std::to_string(kernel::kStep) + " values of k";
+    const bool tiles = engine_.uses_tiles();
+    const int step = tiles ? kernel::kLineBytes / engine_.value_bytes : kernel::kStep;
+    std::string reason = tiles ? "a row of a tile holds that many, or a shorter group"
+                               : "every group and depth is a multiple of that";
+    std::string choice = std::to_string(step) + " values of k";
     if (segments > 1) {
       choice += "; " + counted(parts, "part") + " in the reduction";
       reason +=
@@ -208,9 +217,9 @@ class Explainer {
     }
     say("domains", choice,
         plan_.domain_chunk != usual_.domain_chunk ? kTuned
-        : used > 1 ? "neighbouring tiles share weights, so they share an L3 of " +
+        : used > 1 ? "tiles that read the same weights or rows of x share an L3 of " +
                          kib(machine_.l3_bytes) + "; idle threads take the nearest work first"
-                   : "all the threads share one last cache");
+                   : "the threads share one last cache");
   }
 
   const Problem& problem_;

@@ -19,14 +19,15 @@ using kernel::kPanel;
 // A kernel sustains a different part of each engine's peak, so a small lead proves nothing.
 constexpr double kClearLead = 1.25;
 
-// The built-in ranking's choice, unless another engine's measured peak is clearly higher.
+// The built-in ranking's choice, unless another vector engine's measured peak is clearly higher.
+// The peak of AMX says little: decoding and scaling set its pace.
 const Engine& rank_engines(const Problem& problem, const Machine& machine) {
   const Engine* best = &choose_engine(problem, machine);
-  if (machine.tuning == nullptr) return *best;
+  if (machine.tuning == nullptr || best->uses_tiles()) return *best;
   double to_beat = kClearLead * machine.tuning->peak_of(*best);
   for (const Engine& engine : kEngines) {
     const double peak = machine.tuning->peak_of(engine);
-    if (to_beat > 0 && peak > to_beat &&
+    if (to_beat > 0 && peak > to_beat && !engine.uses_tiles() &&
         (problem.batch_invariant || problem.m >= engine.min_rows) &&
         can_serve(engine, problem, machine)) {
       best = &engine;
@@ -96,7 +97,7 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Machine& machine
   vary(first.mc < grid.rows, [](Plan& plan) { plan.mc *= 2; });
   vary(first.mc > engine.mr, [&](Plan& plan) { plan.mc = half_of(plan.mc, engine.mr); });
   // Beyond a few passes over the codes, decoding them once is sure to win.
-  vary(fused || first.mc <= 4 * std::max(engine.register_rows, engine.mr),
+  vary(!engine.uses_tiles() && (fused || first.mc <= 4 * std::max(engine.register_rows, engine.mr)),
        [&](Plan& plan) { plan.fused_rows = fused ? 0 : plan.mc; });
   vary(first.mc > engine.mr, [](Plan& plan) {
     const bool vertical = plan.order == kernel::LoopOrder::kVertical;
@@ -109,7 +110,7 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Machine& machine
   // A large problem gains from fewer threads only where many saturate the memory.
   vary(most > 8 || grid.rows * problem.n * problem.depth < (int64_t{1} << 22),
        [](Plan& plan) { plan.threads = half_of(plan.threads, 1); });
-  vary(domains, [&](Plan& plan) { plan.domain_chunk = column; });
+  vary(domains, [&](Plan& plan) { plan.domain_chunk = plan.domain_chunk != 0 ? 0 : column; });
   vary(domains, [&](Plan& plan) { plan.domain_chunk = 8 * column; });
   for (const Engine& other : kEngines) {
     if (!problem.batch_invariant && &other != &engine && can_serve(other, problem, machine)) {

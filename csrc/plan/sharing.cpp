@@ -6,6 +6,7 @@
 #include "plan/planner.h"
 #include "plan/rounding.h"
 #include "plan/schedule.h"
+#include "tables.h"
 
 namespace woq {
 namespace {
@@ -29,12 +30,29 @@ void drop_idle_threads(const Problem& problem, const Machine& machine, Plan& pla
   Plan fewer = plan;
   fewer.threads = static_cast<int>(ceil_div(tasks, ceil_div(tasks, plan.threads)));
   fewer.split_k = plan.split_k && count_split_tiles(fewer, grid.count(), grid.sum_bytes) > 0;
-  // Where cores differ, the fast ones need the spare tasks' company to make up for the slow.
+  // Where cores differ, the waves are not in step, and a thread that is left out may be a fast one.
   const bool even_cores = machine.slow_cpus == 0;
   if (tasks < plan.threads || (even_cores && finish_cycles(problem, machine, fewer) <=
                                                  finish_cycles(problem, machine, plan))) {
     plan = fewer;
   }
+}
+
+// A domain that has whole columns of tiles reads all of x. Chunks of 1/g of a column, where g
+// divides the domains, leave it 1/g of x and g times the weights. Across nodes that would fetch
+// weights from afar, so there each keeps its own run of columns.
+int32_t choose_domain_chunk(const Problem& problem, const Machine& machine, const Plan& plan) {
+  const int domains = std::min(machine.domains, plan.threads);
+  if (domains == 1 || machine.nodes > 1) return 0;
+  const TileGrid grid(problem, plan);
+  const int64_t x_bits = 8 * grid.rows * plan.numerics.engine->value_bytes;
+  const int64_t weight_bits = problem.n * kFormats[static_cast<int>(problem.format)].bits;
+  const auto bits_read = [&](int g) { return x_bits / g + weight_bits * g / domains; };
+  int best = 1;
+  for (int g = 2; g <= domains; ++g) {
+    if (domains % g == 0 && grid.row_blocks % g == 0 && bits_read(g) < bits_read(best)) best = g;
+  }
+  return best == 1 ? 0 : static_cast<int32_t>(grid.row_blocks / best);
 }
 
 }  // namespace
@@ -75,8 +93,12 @@ Plan share_among_threads(const Problem& problem, const Machine& machine, Plan pl
   Plan other = plan;
   for (const int parts : {1, 2, 3, 4, 6, 8}) {
     if (parts > 1) {
-      const int64_t mc = round_up(ceil_div(grid.rows, grid.row_blocks * parts), engine.mr);
-      if (mc >= other.mc || mc <= plan.fused_rows) continue;
+      // Vector kernels take any number of rows at nearly full speed, so short blocks are made even.
+      const int64_t rows = ceil_div(grid.rows, grid.row_blocks * parts);
+      const bool any_rows = !engine.uses_tiles() && rows >= engine.mr && rows < 8 * engine.mr;
+      const int64_t mc =
+          any_rows ? rows : round_up(rows, engine.uses_tiles() ? kernel::kTileRows : engine.mr);
+      if (mc >= other.mc) continue;
       other.mc = static_cast<int32_t>(mc);
     }
     for (other.nc = plan.nc; other.nc > 0 && least > enough; other.nc -= kernel::kPanel) {
@@ -87,6 +109,7 @@ Plan share_among_threads(const Problem& problem, const Machine& machine, Plan pl
     }
   }
   drop_idle_threads(problem, machine, best);
+  best.domain_chunk = choose_domain_chunk(problem, machine, best);
   return best;
 }
 

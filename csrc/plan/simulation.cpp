@@ -68,16 +68,16 @@ class Replay {
   double next_task(int seat) {
     const int segments = plan_.numerics.segments;
     if (const int64_t task = take(whole_, seat); task >= 0) {
-      return multiply(seat, schedule_.tile_of(task), {0, segments}, 0);
+      return multiply(seat, schedule_.tile_of(task), {0, segments}, false);
     }
     const int64_t task = take(split_, seat);
     if (task < 0) return 0;
     const Schedule::Piece piece = schedule_.piece_of(task);
-    const int handovers = 1 + (--segments_left_[piece.slot] == 0 ? segments : 0);
-    return multiply(seat, piece.tile, {piece.segment, piece.segment + 1}, handovers);
+    const bool completes = --segments_left_[piece.slot] == 0;
+    return multiply(seat, piece.tile, {piece.segment, piece.segment + 1}, completes);
   }
 
-  double multiply(int seat, int64_t tile, Span segments, int handovers) {
+  double multiply(int seat, int64_t tile, Span segments, bool reduces) {
     const int64_t row_block = tile % grid_.row_blocks;
     const int64_t column_block = tile / grid_.row_blocks;
     const int64_t rows = std::min<int64_t>(plan_.mc, grid_.rows - row_block * plan_.mc);
@@ -87,7 +87,9 @@ class Replay {
         machine_.nodes > 1 &&
         share_with(column_block, grid_.column_blocks, machine_.nodes) != schedule_.node_of(domain);
     uint32_t* const seen = &seen_[domain * (grid_.row_blocks + grid_.column_blocks)];
-    double cycles = handovers * handover_cycles(rows, cols);
+    const int all = plan_.numerics.segments;
+    double cycles = (segments.size() < all ? handover_cycles(rows, cols) : 0) +
+                    (reduces ? handover_cycles(all * rows, cols) : 0);
     for (int64_t segment = segments.begin; segment < segments.end; ++segment) {
       const int64_t length = plan_.numerics.segment;
       const int64_t depth = std::min(length, problem_.depth - segment * length);

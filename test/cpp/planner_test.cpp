@@ -1,0 +1,289 @@
+// The schedule and the plans, on described machines.
+#include "plan/planner.h"
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+#include <sstream>
+
+#include "plan/schedule.h"
+#include "plan/simulation.h"
+#include "reduce_unroll.h"
+#include "runtime/host.h"
+#include "suite.h"
+
+namespace woq::test {
+namespace {
+
+Machine described(int cpus, int domains = 1, int nodes = 1) {
+  Machine machine;
+  machine.isas |= bit_of(Isa::kAvx2);
+  machine.cpus = cpus;
+  machine.domains = domains;
+  machine.nodes = nodes;
+  return machine;
+}
+
+Problem problem(int64_t m, int64_t n, int64_t k, int threads) {
+  Problem problem;
+  problem.m = m;
+  problem.n = n;
+  problem.depth = k;
+  problem.x_dtype = problem.y_dtype = DType::kBFloat16;
+  problem.threads = threads;
+  return problem;
+}
+
+TEST(Remap, IsABijectionForEveryTileCount) {
+  for (int64_t tiles = 1; tiles <= 300; ++tiles) {
+    for (const int domains : {1, 2, 3, 8, 12}) {
+      for (const int64_t chunk : {0, 1, 2, 7, 32, 1 << 30}) {
+        std::vector<int> hits(tiles);
+        for (int64_t p = 0; p < tiles; ++p) ++hits.at(remap(p, tiles, domains, chunk));
+        ASSERT_EQ(std::count(hits.begin(), hits.end(), 1), tiles) << domains << ' ' << chunk;
+      }
+    }
+  }
+}
+
+TEST(Remap, DealsChunksInTurnAndThenTheRestEvenly) {
+  std::vector<int64_t> tiles(11);
+  for (int p = 0; p < 11; ++p) tiles[p] = remap(p, 11, 2, 2);
+  EXPECT_EQ(tiles, (std::vector<int64_t>{0, 1, 4, 5, 8, /**/ 2, 3, 6, 7, 9, 10}));
+}
+
+TEST(Schedule, HoldsEachSegmentOfEachTileOnce) {
+  Random random(1);
+  for (int trial = 0; trial < 2000; ++trial) {
+    Plan plan;
+    const int segments = plan.numerics.segments = static_cast<int>(random.between(1, kMaxSegments));
+    plan.threads = static_cast<int>(random.between(1, 130));
+    plan.split_k = !random.one_in(4);
+    plan.split_every_tile = random.one_in(8);
+    plan.domain_chunk = random.pick({0, 1, 5});
+    const int64_t tiles = random.between(0, 400);
+    const int64_t sum_bytes = random.pick({64, 1 << 18});
+    const Machine machine = described(128, random.pick({1, 2, 12}), random.pick({1, 2}));
+    const Schedule schedule(plan, machine, tiles, sum_bytes);
+    std::vector<int> hits(tiles * segments);
+    for (int seat = 0; seat < plan.threads; ++seat) {
+      const Span whole = schedule.whole_tasks(seat);
+      for (int64_t task = whole.begin; task < whole.end; ++task) {
+        for (int s = 0; s < segments; ++s) ++hits.at(schedule.tile_of(task) * segments + s);
+      }
+      const Span split = schedule.split_tasks(seat);
+      for (int64_t task = split.begin; task < split.end; ++task) {
+        const Schedule::Piece piece = schedule.piece_of(task);
+        ASSERT_LT(piece.slot, schedule.split_tiles());
+        ++hits.at(piece.tile * segments + piece.segment);
+      }
+    }
+    ASSERT_EQ(std::count(hits.begin(), hits.end(), 1), tiles * segments) << trial;
+    if (!plan.split_every_tile) {
+      ASSERT_LE(schedule.split_tiles() * segments * sum_bytes, kSplitWorkspaceBytes);
+    }
+  }
+}
+
+TEST(Schedule, ThievesTryTheirDomainThenTheirNodeThenAll) {
+  for (const int threads : {1, 2, 5, 12, 13, 96}) {
+    Plan plan;
+    plan.threads = threads;
+    const Schedule schedule(plan, described(96, 12, 2), 100, 64);
+    for (int seat = 0; seat < threads; ++seat) {
+      const int home = schedule.domain_of(seat);
+      std::set<int> seats;
+      std::vector<int> distances;
+      schedule.visit_nearest_first(seat, [&](int other) {
+        const int domain = schedule.domain_of(other);
+        seats.insert(other);
+        distances.push_back((other != seat ? 1 : 0) + (domain != home ? 1 : 0) +
+                            (schedule.node_of(domain) != schedule.node_of(home) ? 1 : 0));
+      });
+      ASSERT_EQ(distances.size(), threads);
+      ASSERT_EQ(seats.size(), threads);
+      ASSERT_EQ(*seats.rbegin(), threads - 1);
+      ASSERT_TRUE(std::is_sorted(distances.begin(), distances.end()));
+    }
+  }
+}
+
+TEST(Planner, SplitsKOnlyWhenTilesAreFew) {
+  const Plan skinny = make_plan(problem(16, 16, 16384, 8), described(8));
+  EXPECT_TRUE(skinny.split_k);
+  EXPECT_EQ(skinny.threads, 8);
+  EXPECT_FALSE(make_plan(problem(256, 16384, 16384, 2), described(2)).split_k);
+  EXPECT_FALSE(make_plan(problem(16, 16, 16384, 1), described(8)).split_k);
+}
+
+TEST(Planner, WakesOnlyThreadsThatPay) {
+  EXPECT_EQ(make_plan(problem(1, 64, 64, 112), described(112)).threads, 1);
+  EXPECT_EQ(make_plan(problem(1, 192, 576, 2), described(2)).threads, 2);
+  EXPECT_LE(make_plan(problem(1, 576, 576, 112), described(112)).threads, 18);
+  EXPECT_GE(make_plan(problem(64, 14336, 4096, 112), described(112)).threads, 100);
+  EXPECT_EQ(make_plan(problem(64, 14336, 4096, 8), described(1)).threads, 1);
+}
+
+TEST(Planner, WakesSmtSiblingsOnlyForLargeProblems) {
+  Machine machine = described(32);
+  machine.smt_siblings = 16;
+  EXPECT_LE(make_plan(problem(1, 1536, 576, 32), machine).threads, 16);
+  EXPECT_GT(make_plan(problem(64, 4096, 4096, 32), machine).threads, 16);
+}
+
+TEST(Planner, RememberedPlansAreThoseOfTheirOwnProblems) {
+  Random random(2);
+  for (int trial = 0; trial < 3000; ++trial) {
+    Problem asked = problem(random.pick({1, 16}), 16 * random.between(1, 20),
+                            random.pick({64, 16384}), random.pick({1, 2}));
+    asked.precision = random.pick({Precision::kAuto, Precision::kExact});
+    asked.format = random.pick({Format::kInt8, Format::kNf4});
+    ASSERT_EQ(to_string(host_plan(asked)), to_string(make_plan(asked, host_machine())));
+  }
+}
+
+TEST(Planner, ExplainsEveryItemWithAReason) {
+  const Machine machine = described(96, 12);
+  for (const Problem& asked :
+       {problem(16, 48, 16384, 96), problem(1, 64, 64, 96), problem(0, 64, 64, 2),
+        problem(4, 0, 0, 2), problem(512, 64, 0, 2)}) {
+    std::istringstream text(explain_plan(asked, machine, make_plan(asked, machine)));
+    for (const std::string item : {"engine", "tile", "blocking", "buffer", "loop order", "K splits",
+                                   "unroll", "threads", "domains", "source"}) {
+      std::string choice;
+      std::string reason;
+      std::getline(std::getline(text, choice), reason);
+      EXPECT_EQ(choice.rfind(item + ": ", 0), 0) << choice;
+      EXPECT_EQ(reason.find_first_not_of(' '), 2) << reason;
+    }
+  }
+}
+
+TEST(Simulation, SeesAHalfEmptyWaveAndThatSplitKFillsIt) {
+  const Problem asked = problem(1, 3 * 64, 16384, 2);
+  Plan plan = make_plan(asked, described(2));
+  plan.nc = 64;
+  plan.split_k = false;
+  EXPECT_NEAR(simulate(asked, described(2), plan).balance, 0.75, 1e-9);
+  plan.split_k = true;
+  EXPECT_GT(simulate(asked, described(2), plan).balance, 0.97);
+}
+
+TEST(Simulation, SlowCoresShedWork) {
+  Machine machine = described(16);
+  machine.slow_cpus = 8;
+  const Problem asked = problem(16, 14336, 4096, 16);
+  // Even shares would leave the fast half idle for half of the time: a balance of 75%.
+  EXPECT_GT(simulate(asked, machine, make_plan(asked, machine)).balance, 0.9);
+}
+
+class Threads : public IsaTest {};
+WOQ_FOR_EACH_ISA(Threads);
+
+TEST_P(Threads, DomainsAndSplitsLeaveTheBitsAlone) {
+  Machine big = machine();
+  big.domains = 6;
+  big.nodes = 2;
+  for (const int64_t m : {1, 19}) {
+    Call call(shaped(m, 150, 3100));
+    Runner runner(call, big);
+    Plan plan = runner.default_plan();
+    runner.run(plan);
+    ASSERT_EQ(find_error(call.y, Reference(call)), "");
+    const std::vector<uint64_t> serial = call.y.bits();
+    plan.nc = 32;
+    plan.mc = 6;
+    plan.m_chunk = 12;
+    for (const int threads : {1, 2, 3, 7, 64}) {
+      for (const int way : {0, 1, 2}) {
+        plan.threads = threads;
+        plan.split_k = way == 1;
+        plan.split_every_tile = way == 2;
+        plan.domain_chunk = threads % 3;
+        runner.run(plan);
+        ASSERT_EQ(call.y.bits(), serial) << to_string(plan) << ' ' << way;
+      }
+    }
+  }
+}
+
+TEST_P(Threads, LayersOfOneJobAreSharedAmongNodes) {
+  Call call(shaped(9, 100, 2100));
+  Runner runner(call, machine());
+  Plan plan = runner.default_plan();
+  runner.run(plan);
+
+  // Each of three layers multiplies three rows, as experts do.
+  const PackedWeight packed = pack(call.weight.view());
+  const WeightView weight(packed);
+  std::vector<uint16_t> y(9 * 100, 0xFFFF);
+  Layer layers[3];
+  for (int64_t i = 0; i < 3; ++i) {
+    layers[i].weights[0] = &weight;
+    layers[i].y = {&y[i * 300], DType::kBFloat16, 3, 100};
+    layers[i].row_begin = 3 * i;
+    layers[i].row_end = 3 * i + 3;
+  }
+  Machine big = machine();
+  big.domains = big.nodes = 4;
+  plan.nc = 16;
+  plan.threads = 5;
+  plan.split_k = true;
+  Job job;
+  job.x = call.x.view();
+  job.layers = layers;
+  job.layer_count = 3;
+  job.y_dtype = DType::kBFloat16;
+  job.machine = &big;
+  job.plan = &plan;
+  run(job);
+  EXPECT_EQ(std::memcmp(y.data(), call.y.data(), 2 * y.size()), 0);
+}
+
+TEST(Reduction, PrefersAnUnrollThatDividesTheExtent) {
+  std::vector<int> unrolls;
+  for (int extent = 1; extent <= 16; ++extent) unrolls.push_back(kernel::reduction_unroll(extent));
+  EXPECT_EQ(unrolls, (std::vector<int>{1, 2, 3, 4, 5, 6, 7, 8, 3, 5, 6, 6, 7, 7, 5, 8}));
+  for (int extent = 17; extent < 300; ++extent) {
+    EXPECT_LE(kernel::reduction_unroll(extent), kernel::kMaxUnroll);
+  }
+}
+
+class OuterReduction : public IsaTest {};
+WOQ_FOR_EACH_ISA(OuterReduction);
+
+TEST_P(OuterReduction, AddsInOrderAndRoundsOnce) {
+  Random random(3);
+  for (int extent = 1; extent <= 19; ++extent) {
+    const int64_t count = extent % 2 == 0 ? random.between(1, 200) : random.between(2040, 4300);
+    Tensor values(DType::kFloat32, extent, count);
+    values.generate([&](int64_t, int64_t) { return random.bell(); });
+    std::vector<const float*> parts;
+    std::vector<float> weights;
+    for (int j = 0; j < extent; ++j) {
+      parts.push_back(reinterpret_cast<const float*>(values.data()) + j * count);
+      weights.push_back(static_cast<float>(random.bell()));
+    }
+    const auto expect = [&](DType dtype, bool weighted, Tensor* in_place) {
+      Tensor expected(dtype, 1, count);
+      expected.generate([&](int64_t, int64_t i) {
+        float sum = 0;
+        for (int j = 0; j < extent; ++j) sum += weighted ? parts[j][i] * weights[j] : parts[j][i];
+        return sum;
+      });
+      const Tensor apart(dtype, 1, count);
+      std::byte* out = (in_place != nullptr ? *in_place : apart).data();
+      data_stages(machine()).reduce(parts.data(), weighted ? weights.data() : nullptr, extent,
+                                    count, out, dtype);
+      EXPECT_EQ(std::memcmp(out, expected.data(), count * (dtype == DType::kFloat32 ? 4 : 2)), 0)
+          << extent << " x " << count;
+    };
+    for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
+      for (const bool weighted : {false, true}) expect(dtype, weighted, nullptr);
+    }
+    expect(DType::kFloat32, false, &values);
+  }
+}
+
+}  // namespace
+}  // namespace woq::test
