@@ -1,3 +1,5 @@
+add_subdirectory(planner)
+
 find_package(benchmark QUIET)
 if(NOT benchmark_FOUND)
   message(STATUS "No Google Benchmark: the microbenchmarks are left out")

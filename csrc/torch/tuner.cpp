@@ -1,0 +1,197 @@
+// What `woqgemm tune` and `woqgemm explain` ask of the planner, through ctypes. Questions and
+// answers are JSON; python/woqgemm/tuning/native.py is the only caller. None of it is public API.
+#include <cmath>
+#include <iterator>
+
+#include "plan/json.h"
+#include "plan/planner.h"
+#include "plan/rounding.h"
+#include "plan/simulation.h"
+#include "plan/tuning.h"
+#include "runtime/host.h"
+#include "runtime/linear.h"
+#include "runtime/tuning_file.h"
+#include "tables.h"
+#include "weight/check.h"
+#include "weight/validate.h"
+
+namespace woq {
+namespace {
+
+using std::to_string;
+
+constexpr int kMostCpus = 4096;
+
+// Each instruction set up to the one that is named, as WOQGEMM_ISA has it.
+uint32_t read_isas(const Json& name) {
+  std::string known;
+  for (size_t i = 0; i < std::size(kIsaNames); ++i) {
+    if (name.text() == kIsaNames[i]) return (2U << i) - 1;
+    known += (i == 0 ? "" : ", ") + std::string(kIsaNames[i]);
+  }
+  refuse("\"isa\" is ", quote(name.text()), "; it must be one of ", known);
+}
+
+Machine read_machine(const Json& json) {
+  const std::string known =
+      " isa fast_bf16_dot cores threads_per_core efficiency_cores domains nodes l1_kib l2_kib "
+      "l3_kib ";
+  Machine machine;
+  machine.isas = read_isas(json["isa"]);
+  for (const Json& member : json.items()) {
+    if (known.find(' ' + member.name() + ' ') == std::string::npos) {
+      refuse("a machine has no ", quote(member.name()), "; it has:", known);
+    }
+  }
+  const auto count = [&](const char* name, int64_t least, int64_t most, int64_t otherwise) {
+    return static_cast<int>(json.find(name) ? json[name].integer(least, most) : otherwise);
+  };
+  machine.fast_bf16_dot = json.find("fast_bf16_dot") != nullptr && json["fast_bf16_dot"].flag();
+  const int cores = static_cast<int>(json["cores"].integer(1, kMostCpus));
+  machine.slow_cpus = count("efficiency_cores", 0, cores - 1, 0);
+  machine.smt_siblings = (cores - machine.slow_cpus) * (count("threads_per_core", 1, 8, 1) - 1);
+  machine.cpus = cores + machine.smt_siblings;
+  machine.nodes = count("nodes", 1, cores, 1);
+  machine.domains = count("domains", machine.nodes, cores, machine.nodes);
+  machine.l1_bytes = int64_t{count("l1_kib", 16, 1 << 10, machine.l1_bytes >> 10)} << 10;
+  machine.l2_bytes = int64_t{count("l2_kib", 128, 1 << 16, machine.l2_bytes >> 10)} << 10;
+  machine.l3_bytes = int64_t{count("l3_kib", 0, 1 << 22, machine.l3_bytes >> 10)} << 10;
+  return machine;
+}
+
+Precision read_precision(const Json& json) {
+  return static_cast<Precision>(json["precision"].integer(0, static_cast<int>(Precision::kInt8)));
+}
+
+DType read_dtype(const Json& json) {
+  return static_cast<DType>(json["dtype"].integer(0, static_cast<int>(DType::kFloat16)));
+}
+
+Problem read_problem(const Json& json, const Machine& machine) {
+  Problem problem;
+  const int64_t k = json["k"].integer(1, kMaxFeatures);
+  const int64_t group_size = json["group_size"].integer(0, kMaxFeatures);
+  problem.m = json["m"].integer(1, kMaxFeatures);
+  problem.n = json["n"].integer(1, kMaxFeatures);
+  problem.depth = round_up(k, kernel::kStep);
+  problem.format = read_format(json["format"]);
+  check_sizes(problem.format, problem.n, k, group_size);
+  problem.group_size = group_size < k ? group_size : 0;
+  problem.x_dtype = problem.y_dtype = read_dtype(json);
+  problem.precision = read_precision(json);
+  problem.batch_invariant = json["batch_invariant"].flag();
+  const auto threads = static_cast<int>(json["threads"].integer(0, kMostCpus));
+  problem.threads = threads != 0 ? threads : machine.cpus - machine.smt_siblings;
+  return problem;
+}
+
+// The host with the peaks that the table has now, which may be newer than those it started with.
+Machine untuned_host() {
+  Machine machine = host_machine();
+  const TuningFile file = read_tuning_file(tuning_path(), host_cpu_model());
+  auto table = std::make_shared<TuningTable>();
+  if (file.table != nullptr) table->peaks = file.table->peaks;
+  machine.tuning = table;
+  return machine;
+}
+
+std::string describe_host() {
+  std::string engines;
+  for (const Engine& engine : kEngines) {
+    if (!host_machine().has(engine.isa)) continue;
+    engines += (engines.empty() ? "" : ", ") + quote(name_of(engine));
+  }
+  return R"({"cpu": )" + quote(host_cpu_model()) + R"(, "cpus": )" +
+         to_string(host_machine().cpus) + R"(, "path": )" + quote(tuning_path()) +
+         R"(, "version": )" + to_string(kTuningVersion) + R"(, "engines": [)" + engines + "]}";
+}
+
+std::string list_candidates(const Json& question) {
+  const Machine machine = untuned_host();
+  const Problem problem = read_problem(question, machine);
+  const std::vector<Plan> plans = candidate_plans(problem, machine);
+  std::string list;
+  for (const Plan& plan : plans) {
+    // An engine with a third of the speed cannot win, and would take most of the time.
+    const int rate = plan.numerics.engine->products_per_cycle;
+    if (problem.m > 1 && 3 * rate < plans[0].numerics.engine->products_per_cycle) continue;
+    list += (list.empty() ? "" : ", ") + write_choices(choices_of(plan));
+  }
+  return R"({"threads": )" + to_string(available_threads(problem, machine)) +
+         R"(, "group_size": )" + to_string(problem.group_size) + R"(, "plans": [)" + list + "]}";
+}
+
+// Shares go as parts in a million, since to_string would write a locale's decimal comma.
+std::string write_simulation(const Simulation& result) {
+  const auto whole = [](double value) { return to_string(std::llround(value)); };
+  return R"({"cycles": )" + whole(result.cycles) + R"(, "balance": )" +
+         whole(1e6 * result.balance) + R"(e-6, "domain_bytes": )" + whole(result.domain_bytes) +
+         R"(, "remote_share": )" + whole(1e6 * result.remote_share) + "e-6}";
+}
+
+std::string answer(const Json& question) {
+  const std::string& topic = question["topic"].text();
+  if (topic == "host") return describe_host();
+  if (topic == "candidates") return list_candidates(question);
+  const Json* described = question.find("machine");
+  const Machine machine = described != nullptr ? read_machine(*described) : host_machine();
+  const Problem problem = read_problem(question, machine);
+  const Plan plan = make_plan(problem, machine);
+  if (topic == "explain") return R"({"text": )" + quote(explain_plan(problem, machine, plan)) + "}";
+  Plan dealt_singly = plan;
+  dealt_singly.domain_chunk = 1;
+  return R"({"plan": )" + write_choices(choices_of(plan)) + R"(, "remapped": )" +
+         write_simulation(simulate(problem, machine, plan)) + R"(, "round_robin": )" +
+         write_simulation(simulate(problem, machine, dealt_singly)) + "}";
+}
+
+std::string run_calls(const Json& question, const void* const* weights, int64_t weight_bytes,
+                      int64_t calls, const void* x, void* y) {
+  const Problem asked = read_problem(question, host_machine());
+  const int64_t k = question["k"].integer(1, kMaxFeatures);
+  Options options;
+  options.precision = asked.precision;
+  options.threads = asked.threads;
+  std::optional<Plan> plan;
+  for (int64_t call = 0; call < calls; ++call) {
+    const WeightView weight(weights[call], weight_bytes);
+    LinearJob linear({x, asked.x_dtype, asked.m, k}, weight, {y, asked.y_dtype, asked.m, asked.n},
+                     options);
+    if (call == 0) {
+      plan = plan_from(read_choices(question["plan"]), problem_of(linear.job), host_machine());
+      if (!plan) refuse("the plan's engine may not serve this problem");
+      plan->split_every_tile = question["split_every_tile"].flag();
+    }
+    linear.job.plan = &*plan;
+    run(linear.job);
+  }
+  return "{}";
+}
+
+// The text lasts until the thread's next call.
+template <typename Fn>
+const char* reply(const char* question, const Fn& fn) {
+  thread_local std::string text;
+  try {
+    text = fn(Json::parse(question));
+  } catch (const std::exception& error) {
+    text = R"({"error": )" + quote(error.what()) + "}";
+  }
+  return text.c_str();
+}
+
+}  // namespace
+}  // namespace woq
+
+extern "C" WOQ_API const char* woq_tuner_ask(const char* question) {
+  return woq::reply(question, woq::answer);
+}
+
+// Multiplies dense x by each of `calls` packed weights in turn, into dense y.
+extern "C" WOQ_API const char* woq_tuner_run(const char* question, const void* const* weights,
+                                             int64_t weight_bytes, int64_t calls, const void* x,
+                                             void* y) {
+  return woq::reply(question, [&](const woq::Json& json) {
+    return woq::run_calls(json, weights, weight_bytes, calls, x, y);
+  });
+}

@@ -1,0 +1,73 @@
+"""A call as the planner sees it, and machines that it can plan for. Imports no torch."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+# In the order of their numbers in <woq/types.h>.
+_DTYPES = ("fp32", "bf16", "fp16")
+_PRECISIONS = ("auto", "exact", "int16", "int8")
+
+MACHINES: dict[str, dict[str, Any]] = {
+    "xeon-2x56": {  # two of Xeon Platinum 8480+
+        "isa": "amx",
+        "cores": 112,
+        "threads_per_core": 2,
+        "nodes": 2,
+        "domains": 2,
+        "l1_kib": 48,
+        "l2_kib": 2048,
+        "l3_kib": 105 * 1024,
+    },
+    "epyc-96": {  # EPYC 9654, as one NUMA node
+        "isa": "avx512_bf16",
+        "fast_bf16_dot": True,
+        "cores": 96,
+        "threads_per_core": 2,
+        "domains": 12,
+        "l1_kib": 32,
+        "l2_kib": 1024,
+        "l3_kib": 32 * 1024,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """x is [m, k] and the weight is packed. x and y have one dtype."""
+
+    format: str
+    group_size: int  # 0 is one group a row
+    m: int
+    n: int
+    k: int
+    dtype: str = "bf16"
+    precision: str = "auto"
+    batch_invariant: bool = False
+    threads: int = 0  # 0 is one for each core
+
+    def encode(self) -> dict[str, Any]:
+        dtype, precision = _DTYPES.index(self.dtype), _PRECISIONS.index(self.precision)
+        return {**asdict(self), "dtype": dtype, "precision": precision}
+
+    def __str__(self) -> str:
+        return f"{self.format} {self.n}x{self.k} M={self.m}"
+
+
+def load_machine(name: str) -> Any:
+    """A built-in description, or that in a JSON file. The planner checks its members."""
+    if name in MACHINES:
+        return MACHINES[name]
+    path = Path(name)
+    if not path.is_file():
+        raise ValueError(f"the machine {name!r} is neither a file nor in {', '.join(MACHINES)}")
+    if path.stat().st_size > 1 << 16:
+        raise ValueError(f"{name} has over 64 KiB, too much for the description of a machine")
+    try:
+        machine = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is not JSON: {error}") from None
+    if not isinstance(machine, dict):
+        raise ValueError(f'{name} must hold an object, such as {{"isa": "avx2", "cores": 8}}')
+    return machine

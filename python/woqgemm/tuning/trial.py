@@ -1,0 +1,76 @@
+"""Runs one layer under given plans, with weights that come from memory and not from a cache."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from woqgemm.bench.activations import random_x
+from woqgemm.bench.contender import FLOAT_TOLERANCE, INT8_TOLERANCE, copy_count
+from woqgemm.bench.layer import Reference, random_layer
+from woqgemm.bench.ours import view
+from woqgemm.bench.settings import DTYPES
+from woqgemm.bench.timing import Timer
+from woqgemm.tuning import native
+from woqgemm.tuning.native import Plan
+from woqgemm.tuning.problem import Problem
+
+
+class WrongResult(Exception):
+    """A plan gave a wrong result, which is a fault of woqgemm or of the machine."""
+
+
+class ColdWeights:
+    """Copies of a random weight for a problem of any M, which together pass the last cache."""
+
+    def __init__(self, problem: Problem, cold_bytes: int) -> None:
+        layer = random_layer(problem.format, problem.group_size or None, problem.n, problem.k)
+        source = view(layer, layer.codes, layer.scales)
+        copies = [source.pack().data for _ in range(copy_count(layer.nbytes, cold_bytes))]
+        self.nbytes = layer.nbytes
+        self.reference = Reference(layer)
+        self._copies = itertools.cycle(copies)
+
+    def take(self, count: int) -> list[Tensor]:
+        return list(itertools.islice(self._copies, count))
+
+
+class Trial:
+    def __init__(self, problem: Problem, weights: ColdWeights) -> None:
+        self._problem = problem
+        self._weights = weights
+        self._x = random_x(problem.m, problem.k, getattr(torch, DTYPES[problem.dtype]))
+        self._y = self._x.new_empty(problem.m, problem.n)
+        self._results: dict[str, Tensor] = {}  # each engine's first
+
+    def _run(self, plan: Plan, calls: int, split_every_tile: bool) -> float:
+        weights = self._weights.take(calls)
+        native.run(
+            self._problem, plan, weights, self._x, self._y, split_every_tile=split_every_tile
+        )
+        return calls
+
+    def timer(self, plan: Plan, *, split_every_tile: bool = False) -> Timer:
+        """`split_every_tile` forces split-K on, for benchmarks: no table can hold it."""
+        return Timer(lambda calls: self._run(plan, calls, split_every_tile))
+
+    def check(self, plan: Plan, *, split_every_tile: bool = False) -> None:
+        """Raises WrongResult unless all of y has the bits of the engine's first plan.
+
+        That one is held to float64 on a sample, and in every row and column to the first engine.
+        """
+        y = self._y.fill_(torch.nan)
+        self._run(plan, 1, split_every_tile)
+        if plan["engine"] in self._results:
+            right = torch.equal(y, self._results[plan["engine"]])
+        else:
+            limit = INT8_TOLERANCE if self._problem.precision == "int8" else FLOAT_TOLERANCE
+            self._results[plan["engine"]] = y.clone()
+            first = next(iter(self._results.values())).float()
+            squares, scale = (y.float() - first).square(), first.square().mean()
+            worst = torch.maximum(squares.mean(0).max(), squares.mean(1).max())
+            # One value's rounding can be several times the typical, and a row may be one value.
+            close = bool(worst <= (8 * limit) ** 2 * scale)
+            right = close and self._weights.reference.error(self._x, y) <= limit
+        if not right:
+            raise WrongResult(f"{self._problem} came out wrong under the plan {plan}")
