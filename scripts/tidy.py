@@ -9,8 +9,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 
-# Rendered units repeat a few templates. One in this many, by name, meets each ISA and arithmetic.
+# Rendered units repeat a few templates. One in this many, by name, is checked.
 SAMPLE_STEP = 3
+
+# A rendered unit has the text of whole headers, of which it uses a part.
+RENDERED_FLAGS = ["--extra-arg=-Wno-unused-function", "--extra-arg=-Wno-unused-const-variable"]
 
 
 def sources(build: Path) -> list[Path]:
@@ -44,7 +47,8 @@ def main() -> int:
     command += ["--extra-arg=-Wno-unknown-warning-option", *openmp_header(build)]
 
     def passes(file: Path) -> bool:
-        done = subprocess.run([*command, str(file)], capture_output=True, text=True)
+        extra = RENDERED_FLAGS if file.resolve().is_relative_to(build) else []
+        done = subprocess.run([*command, *extra, str(file)], capture_output=True, text=True)
         if done.returncode != 0:
             print(done.stdout or done.stderr, flush=True)
         return done.returncode == 0
