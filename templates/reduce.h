@@ -7,6 +7,29 @@ constexpr int64_t kReduceBlock = 2048;
 // Bytes. The hardware's prefetcher starts anew at each page of each part.
 constexpr int64_t kReduceAhead = 512;
 
+// From here the parts alone pass through the caches, so the result could not stay there. Writing it
+// past them spares reading each line first. Short blocks keep reads and writes going together.
+constexpr int64_t kStreamedFrom = int64_t{1} << 19;
+constexpr int64_t kStreamedBlock = 256;
+
+#ifdef __AVX2__
+constexpr bool kCanStream = true;
+
+// Whole, aligned lines.
+WOQ_INLINE void stream_lines(const std::byte* from, int64_t bytes, std::byte* to) {
+  using Half = float __attribute__((vector_size(kLineBytes / 2)));
+  for (int64_t at = 0; at < bytes; at += sizeof(Half)) {
+    asm volatile("vmovntps %1, (%0)" : : "r"(to + at), "x"(load<Half>(from + at)) : "memory");
+  }
+}
+
+WOQ_INLINE void end_streaming() { asm volatile("sfence" : : : "memory"); }
+#else
+constexpr bool kCanStream = false;
+WOQ_INLINE void stream_lines(const std::byte* /*from*/, int64_t /*bytes*/, std::byte* /*to*/) {}
+WOQ_INLINE void end_streaming() {}
+#endif
+
 struct ReducePass {
   const float* carried;  // the sums of earlier passes, or null
   const float* const* parts;
@@ -64,7 +87,8 @@ void reduce_as(const float* const* parts, const float* weights, int32_t extent, 
   auto* to = static_cast<std::byte*>(out);
   const int unroll = reduction_unroll(extent);
   const int64_t whole = count / kReduceStep * kReduceStep;
-  const int64_t block = unroll == extent ? whole : kReduceBlock;
+  const bool streams = kCanStream && count >= kStreamedFrom && as<uintptr_t>(to) % kLineBytes == 0;
+  const int64_t block = unroll < extent ? kReduceBlock : streams ? kStreamedBlock : whole;
   alignas(kLineBytes) float carried[kReduceBlock];
   for (int64_t i = 0; i < whole; i += block) {
     ReducePass pass{
@@ -76,9 +100,12 @@ void reduce_as(const float* const* parts, const float* weights, int32_t extent, 
       pass.parts += unroll;
       if (weights != nullptr) pass.weights += unroll;
     }
-    pass.out = to + i * kSizeOf<kType>;
+    // Rounding within `carried` is safe: a step writes no further than it has read.
+    if (!streams) pass.out = to + i * kSizeOf<kType>;
     reduce_pass_of<kType>(left, pass);
+    if (streams) stream_lines(pass.out, pass.count * kSizeOf<kType>, to + i * kSizeOf<kType>);
   }
+  if (streams) end_streaming();
 
   // What is left goes a vector at a time, and then a value at a time.
   const auto sum_of = [&](auto read) {

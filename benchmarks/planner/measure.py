@@ -107,7 +107,7 @@ def reduction(args):
         return Timer(run)
 
     header("extent", "fp32, ms", "GB/s", "of read bandwidth", "bf16, ms", "of it", "bf16 ÷ fp32")
-    for extent in range(2, 17):
+    for extent in args.extent or range(2, 17):
         step = (extent + 1) * count
         starts = itertools.cycle(range(0, len(rows) - step + 1, step))
         fp32, bf16 = timer(starts, extent, False), timer(starts, extent, True)
@@ -175,6 +175,7 @@ def main():
     parser.add_argument("topic", choices=topics)
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help="NxK or the name of a set")
     parser.add_argument("-m", type=int, action="append", help="rows; may be repeated")
+    parser.add_argument("--extent", type=int, action="append", choices=range(2, 17), metavar="N")
     parser.add_argument("--format", choices=DEFAULT_GROUP_SIZES)
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()

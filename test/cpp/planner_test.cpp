@@ -255,7 +255,10 @@ WOQ_FOR_EACH_ISA(OuterReduction);
 TEST_P(OuterReduction, AddsInOrderAndRoundsOnce) {
   Random random(3);
   for (int extent = 1; extent <= 19; ++extent) {
-    const int64_t count = extent % 2 == 0 ? random.between(1, 200) : random.between(2040, 4300);
+    // 2 and 9 parts are long enough to be written past the caches.
+    const int64_t count = extent == 2 || extent == 9 ? (1 << 19) + 32 * extent + 32
+                          : extent % 2 == 0          ? random.between(1, 200)
+                                                     : random.between(2040, 4300);
     Tensor values(DType::kFloat32, extent, count);
     values.generate([&](int64_t, int64_t) { return random.bell(); });
     std::vector<const float*> parts;
