@@ -62,7 +62,7 @@ class _Assembly:
 
     def __init__(self, blueprint: Blueprint, request: Request) -> None:
         self.blueprint, self.request = blueprint, request
-        self.options = request.options | {"dtype": blueprint.dtype}
+        self.options: dict[str, Any] = request.options | {"dtype": blueprint.dtype}
         self.rounded_again = 0
         wanted = {names[0]: names for names in blueprint.layers(request.skip)}
         self.wanted = {*wanted, *blueprint.experts(request.skip)} if request.format else set()
@@ -132,12 +132,12 @@ class _Assembly:
                     f"{type(self.blueprint.model).__name__} has no quantized attention, MLP or "
                     "experts that its tensor-parallel plan splits by columns and rows"
                 )
-        for names, put in (
-            (whole, self._put_layer),
+        for modules, put in (
+            (list(whole), self._put_layer),
             (self.experts, self._put_experts),
             (self.embeddings, self._put_embedding),
         ):
-            steps += [(size(name), functools.partial(put, name)) for name in names]
+            steps += [(size(name), functools.partial(put, name)) for name in modules]
         return steps
 
     def _withheld(self) -> tuple[set[str], set[str]]:

@@ -69,7 +69,7 @@ class Blueprint:
             raise
         except Exception as error:  # a model's constructor may raise anything for a bad size
             raise ValueError(
-                f"the config does not make a {model_class.__name__}: {error}"
+                f"the config does not make a {model_class.__name__}: {error!r}"
             ) from error
         self.tensors = self.model.state_dict(keep_vars=True)
         self._names: dict[int, list[str]] = {}

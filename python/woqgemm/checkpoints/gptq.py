@@ -85,7 +85,7 @@ def _awq_layer(entries: dict[str, Entry], layer: str, settings: Settings) -> Ent
 
     def unpack(entry: Entry) -> Tensor:
         nibbles = words.unpack_words(entry.read_tensor(), 4)
-        return nibbles.unflatten(1, (n // 8, 8))[..., _AWQ_NIBBLES].flatten(1).T
+        return nibbles.view(-1, n // 8, 8)[..., _AWQ_NIBBLES].flatten(1).T
 
     def read() -> QuantizedWeight:
         return words.from_unsigned(

@@ -18,6 +18,7 @@ class Source:
         self.folder: Path | None = None
         self.gguf_name: str | None = None
         self._repository = self.name
+        self._offline = False
         path = Path(self.name).expanduser()
         is_gguf = path.suffix.lower() == ".gguf"
         if self.name and path.is_dir():
@@ -76,8 +77,18 @@ class Source:
 
     def _download(self, name: str) -> Path | None:
         try:
-            path = huggingface_hub.hf_hub_download(self._repository, name, revision=self.revision)
-        except errors.EntryNotFoundError:  # also raised offline, for a file that is not cached
+            path = huggingface_hub.hf_hub_download(
+                self._repository, name, revision=self.revision, local_files_only=self._offline
+            )
+        except errors.LocalEntryNotFoundError as error:
+            # A mirror's plain 404 arrives this way too.
+            answer = error.__cause__
+            if not isinstance(answer, errors.HfHubHTTPError):
+                self._offline = True  # or each optional file would wait for the hub in its turn
+            elif answer.response.status_code not in (403, 404):
+                raise OSError(f"the hub did not give {name} of {self.name}: {answer}") from error
+            return None
+        except errors.EntryNotFoundError:
             return None
         except (errors.HfHubHTTPError, errors.HFValidationError) as error:
             raise FileNotFoundError(

@@ -48,11 +48,7 @@ def write_quantized(
         )
     blueprint = Blueprint(checkpoint, None, None)
     keys, ignore = _choose(blueprint, list(skip))
-    if not symmetric and not keys.issubset(blueprint.keys.values()):
-        raise ValueError(
-            "transformers cannot read experts with zero points; quantize symmetrically, or skip "
-            "'experts'"
-        )
+    _check_readable(blueprint, keys, symmetric)
     depths = {key: blueprint.entries[key].shape[1] for key in keys}
     scheme = compressed.Scheme(format, _group_size(format, group_size, depths), symmetric)
     config = blueprint.config.to_diff_dict()
@@ -98,7 +94,30 @@ def _choose(blueprint: Blueprint, skip: list[str]) -> tuple[set[str], list[str]]
             f"{type(blueprint.model).__name__} has no nn.Linear left to quantize; from_pretrained "
             "quantizes its other layers while it loads"
         )
-    return keys, [name for name in linear if name not in chosen]
+    # Another class may have layers for more of the tensors, and names without the base prefix.
+    unused = blueprint.entries.keys() - blueprint.keys.values() - keys
+    ignore = {name for name in linear if name not in chosen} | {
+        key.removesuffix(".weight") for key in unused if len(blueprint.entries[key].shape) == 2
+    }
+    prefix = f"{blueprint.model.base_model_prefix}."
+    return keys, sorted(ignore | {name.removeprefix(prefix) for name in ignore})
+
+
+def _check_readable(blueprint: Blueprint, keys: set[str], symmetric: bool) -> None:
+    """Refuses what transformers could not open, before any of it is written."""
+    for module, own in blueprint.expert_keys.items():
+        if not symmetric or not keys.issuperset(own.values()):
+            raise ValueError(
+                f"{module}: transformers cannot read back experts that are skipped or have zero "
+                "points; from_pretrained can do both while it loads"
+            )
+    stored = {id(blueprint.tensors[name]) for name in blueprint.keys}
+    for name, parameter in blueprint.model.named_parameters():
+        if id(parameter) not in stored and name.rpartition(".")[0] not in blueprint.expert_keys:
+            raise ValueError(
+                f"{name} is missing from the checkpoint, or is one that transformers rearranges "
+                "while loading, which it cannot do in a compressed-tensors checkpoint"
+            )
 
 
 def _group_size(format: str, asked: GroupSize, depths: dict[str, int]) -> int | None:

@@ -1,5 +1,7 @@
 """A mixture-of-experts block whose routed experts run as one grouped GEMM."""
 
+import contextlib
+import mmap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -51,7 +53,7 @@ class WoqExperts(nn.Module):
         sizes = torch.tensor([weight.data.numel() for weight in weights])
         padded = sizes + -sizes % _ALIGNMENT
         starts = padded.cumsum(0) - padded
-        packed = torch.zeros(int(padded.sum()), dtype=torch.uint8)
+        packed = _allocate(int(padded.sum()))
         for start, weight in zip(starts.tolist(), weights, strict=True):
             packed[start : start + weight.data.numel()] = weight.data
         extents = torch.stack((starts, sizes), dim=1).view(self.num_experts, -1)
@@ -109,6 +111,14 @@ class WoqExperts(nn.Module):
             weights.append(layer.packed_weight)
         self._hold(weights)
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *reports)
+
+
+def _allocate(size: int) -> Tensor:
+    """Zeros on huge pages, as `pack` asks for: small ones slow the streaming of weights."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def is_supported(module: Any) -> bool:

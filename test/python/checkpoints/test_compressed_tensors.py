@@ -113,6 +113,7 @@ def quantize_command(folder, *options):
         ("gemma2", "--format int4", 14),  # its head is tied
         ("mixtral", "--format int4", 33),
         ("qwen3_moe", "--format int8", 39),
+        ("gpt_oss", "--format int4", 9),
     ],
 )
 def test_transformers_opens_what_we_write(tmp_path, kind, options, count):
@@ -147,6 +148,15 @@ def test_a_large_model_is_written_in_shards_with_its_tokenizer(tmp_path, monkeyp
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("w5 w7") == [5, 7]
 
 
+def test_another_class_opens_it_too(tmp_path):
+    model = transformers.BertForPreTraining(tiny_models.build("bert").config).eval()
+    model.save_pretrained(tmp_path / "float")
+    edit_json(tmp_path / "float/config.json", lambda c: c.update(architectures=["BertForMaskedLM"]))
+    assert quantize_command(tmp_path) == 0
+    theirs = transformers.AutoModel.from_pretrained(tmp_path / "out")
+    assert torch.equal(theirs.pooler.dense.weight, model.bert.pooler.dense.weight)
+
+
 def test_a_failure_leaves_nothing_behind(tmp_path, capsys):
     model = tiny_models.build()
     model.model.layers[1].mlp.up_proj.weight.data[3, 5] = torch.nan
@@ -154,6 +164,14 @@ def test_a_failure_leaves_nothing_behind(tmp_path, capsys):
     assert quantize_command(tmp_path) == 2
     assert "error: model.layers.1.mlp.up_proj.weight: " in capsys.readouterr().err
     assert os.listdir(tmp_path) == ["float"]
+
+
+def test_a_checkpoint_that_lacks_a_tensor_is_refused(tmp_path, capsys):
+    model = tiny_models.build()
+    del model.model.norm.weight
+    model.save_pretrained(tmp_path / "float")
+    assert quantize_command(tmp_path) == 2
+    assert "model.norm.weight is missing" in capsys.readouterr().err
 
 
 def test_termination_leaves_nothing_behind(tmp_path, monkeypatch):
@@ -178,7 +196,8 @@ def test_an_existing_folder_is_never_replaced(tmp_path, capsys):
     [
         ("llama", "--format int4 --group-size 64", "down_proj.weight has 96 columns"),
         ("llama", "--skip nothing", "names no module"),
-        ("qwen3_moe", "--asymmetric", "experts with zero points"),
+        ("qwen3_moe", "--asymmetric", "have zero points"),
+        ("qwen3_moe", "--skip layers.0", "experts that are skipped"),
         ("gpt2", "", "no nn.Linear left"),
     ],
 )

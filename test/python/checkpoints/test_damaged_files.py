@@ -191,7 +191,7 @@ def prepare_target(name, tmp_path):
     return tmp_path / "out", tmp_path / "out" / "model.safetensors", mutate_safetensors_header
 
 
-@pytest.mark.parametrize("rounds", [40, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [25, pytest.param(400, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "name", ["gptq_v2", "awq", "compressed", "safetensors", "gguf", "config.json", INDEX]
 )

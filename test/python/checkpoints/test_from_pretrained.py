@@ -80,6 +80,14 @@ def test_skipped_experts_stay_in_float(tmp_path):
     tiny_models.assert_computes_as(model, original)
 
 
+def test_a_weight_that_transformers_splits_while_loading_is_quantized(tmp_path):
+    original = tiny_models.save(tmp_path, "nomic_bert")
+    assert any("Wqkv" in key for key in safetensors.torch.load_file(tmp_path / "model.safetensors"))
+    model = woqgemm.from_pretrained(tmp_path)
+    assert not any(type(module) is torch.nn.Linear for module in model.modules())
+    assert reference.relative_error(logits(model), logits(original)) < 0.03
+
+
 def test_model_class_drops_the_head(tmp_path):
     original = tiny_models.save(tmp_path)
     model = woqgemm.from_pretrained(tmp_path, model_class=transformers.AutoModel)

@@ -27,6 +27,7 @@ _DECODER = {
     "max_position_embeddings": 128,
     "initializer_range": 0.1,
 }
+_ENCODER = {k: v for k, v in _DECODER.items() if k not in ("num_key_value_heads", "head_dim")}
 _QWEN_MOE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _SIZES = {
     "llama": _DECODER,
@@ -38,7 +39,8 @@ _SIZES = {
     "gpt_oss": _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},
     "gemma2": _DECODER,
     "gpt2": {"vocab_size": VOCAB, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 32},
-    "bert": {k: v for k, v in _DECODER.items() if k not in ("num_key_value_heads", "head_dim")},
+    "bert": _ENCODER,
+    "nomic_bert": _ENCODER,
     "whisper": {
         "vocab_size": VOCAB,
         "d_model": 64,
@@ -54,6 +56,7 @@ _SIZES = {
 }
 _CLASSES = {
     "bert": transformers.AutoModelForMaskedLM,
+    "nomic_bert": transformers.AutoModelForMaskedLM,
     "whisper": transformers.AutoModelForSpeechSeq2Seq,
 }
 
