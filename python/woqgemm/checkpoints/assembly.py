@@ -1,6 +1,5 @@
 """Puts a checkpoint's weights into a model, quantizing and sharding them one at a time."""
 
-import ctypes
 import functools
 import math
 import warnings
@@ -17,9 +16,8 @@ from woqgemm.checkpoints.entries import Checkpoint, naming
 from woqgemm.checkpoints.float_parts import load_float_parts
 from woqgemm.checkpoints.source import Source
 from woqgemm.models import WoqLinear, convert, experts, slices, tensor_parallel, tie_embedding
+from woqgemm.models.heap import release_free_memory
 from woqgemm.weights import PackedWeight, QuantizedWeight
-
-_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 @dataclass(frozen=True)
@@ -49,12 +47,6 @@ def finish(model: Any, source: Source, checkpoint: Checkpoint) -> None:
                 model.generation_config = transformers.GenerationConfig.from_dict(values)
             except (ValueError, TypeError, AttributeError) as error:
                 raise ValueError(f"generation_config.json is not valid: {error}") from error
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps the gaps that each layer's temporaries leave between the packed weights."""
-    if _MALLOC_TRIM is not None:
-        _MALLOC_TRIM(ctypes.c_size_t(0))
 
 
 class _Assembly:
@@ -98,7 +90,7 @@ class _Assembly:
         ) as bar:
             for size, step in steps:
                 step()
-                _return_freed_memory()
+                release_free_memory()
                 bar.update(size)
         if self.rounded_again:
             warnings.warn(

@@ -197,3 +197,13 @@ def test_real_whisper_agrees_with_its_float_model():
     expected = original(audio, decoder_input_ids=start).logits
     assert torch.equal(found.argmax(-1), expected.argmax(-1))
     assert reference.relative_error(found, expected) < 0.05
+
+
+@pytest.mark.slow
+def test_a_mixture_of_experts_compiles_as_one_graph(tmp_path):
+    from woqgemm.inductor import backend
+
+    tiny_models.save(tmp_path, "qwen3_moe", num_hidden_layers=1)
+    model = woqgemm.from_pretrained(tmp_path, "int4", group_size=32)
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    torch.testing.assert_close(logits(compiled), logits(model), atol=5e-5, rtol=1e-4)
