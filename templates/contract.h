@@ -135,6 +135,11 @@ struct MultiplyStages {
   // Optional: set up and restore the thread's tile registers. `saved` has 64 aligned bytes.
   void (*enter)(std::byte* saved, int32_t block);
   void (*leave)(const std::byte* saved);
+  // Optional: `fused` for the unpacked codes of an N x K or a K x N weight, whose rows are b.ldb
+  // bytes apart. The buffer has at least 8 * kc bytes, and 16 for each column. They return how
+  // many of the first panels they multiplied; the runtime packs the rest.
+  int32_t (*multiply_nk)(const Product& product) = nullptr;
+  int32_t (*multiply_kn)(const Product& product) = nullptr;
 };
 
 // The longest run of k that divides kMaxBlock and lies within one group. group_size 0 is a row.

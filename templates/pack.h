@@ -35,14 +35,15 @@ void pack_rows(const std::byte* source, int64_t row_stride, int64_t words, const
 
 void pack_columns(const std::byte* source, int64_t row_stride, int64_t words, int64_t panels,
                   const WordTile& out) {
-  constexpr int kRowsAhead = 8;
+  // About 64 lines on their way, however narrow the tile.
+  const int64_t rows_ahead = 4 * larger<int64_t>(2, 64 / larger<int64_t>(panels, 4));
   const int64_t panel_bytes = 4 * out.panel_stride;
   for (int64_t w = 0; w < words; ++w) {
     const std::byte* from = source + 4 * w * row_stride;
     std::byte* to = out.codes + 4 * w * out.ldb;
     for (int64_t panel = 0; panel < panels; ++panel) {
       // A panel is a quarter of a line of each of four rows, so it fetches for one of them.
-      prefetch_to_l2(from, panel * kPanel + (kRowsAhead + panel % 4) * row_stride);
+      prefetch_to_l2(from, panel * kPanel + (rows_ahead + panel % 4) * row_stride);
       VU line[kPanelVectors];
       load_interleaved(from + panel * kPanel, row_stride, line);
       WOQ_UNROLL

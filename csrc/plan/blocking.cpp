@@ -52,6 +52,8 @@ Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Ma
     block_for_tiles(problem, machine, plan);
     return plan;
   }
+  // Packing a tile first costs as much as two or three more rows.
+  if (problem.storage != Storage::kPacked && reads_in_place(engine)) plan.fused_rows = 16;
 
   // The dequantized Kc x Nr tile takes half of L1; the rows of A pass through the other half.
   const int64_t kc =
@@ -61,7 +63,20 @@ Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Ma
   if (problem.m <= plan.fused_rows) {
     plan.m_chunk = plan.mc = static_cast<int32_t>(std::max<int64_t>(problem.m, 1));
     plan.nc = engine.register_nr;
-    plan.kc = static_cast<int32_t>(problem.m <= 4 ? numerics.segment : 256);
+    // Several passes take turns on short pieces, so that memory is read at an even pace.
+    const bool one_pass = problem.m <= 4 || problem.storage != Storage::kPacked;
+    plan.kc = static_cast<int32_t>(one_pass ? numerics.segment : 256);
+    if (problem.storage == Storage::kRows) {
+      // Each column is a stream of its own, so tiles are narrow unless x's share would dominate.
+      plan.nc = reads_in_place(engine) && problem.m > 2 ? 4 * kPanel : kPanel;
+    } else if (problem.storage == Storage::kColumns) {
+      // A row of the weight is a stream. The tile is as long a run of it as L1 has room to sum,
+      // or as L2 has room to pack.
+      const int64_t most =
+          reads_in_place(engine) ? machine.l1_bytes / 8 : machine.l2_bytes / 2 / numerics.segment;
+      plan.nc = static_cast<int32_t>(
+          even_part(problem.n, std::min(most, ceil_div(problem.n, problem.threads)), 4 * kPanel));
+    }
     return plan;
   }
 

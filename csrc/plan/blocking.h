@@ -7,6 +7,9 @@
 
 namespace woq {
 
+// Whether the engine has few-row kernels for an unpacked weight. The others pack it tile by tile.
+inline bool reads_in_place(const Engine& engine) { return engine.arithmetic == Arithmetic::kInt16; }
+
 // The plan that is best for one thread.
 Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Machine& machine);
 

@@ -16,6 +16,7 @@ constexpr double kMemoryBytesPerCycle = 6;
 constexpr double kSharedCacheBytesPerCycle = 16;
 constexpr double kDecodeCyclesPerWeight = 0.1;  // twice that for a weight that is read in place
 constexpr double kConvertCyclesPerValue = 0.6;
+constexpr double kCyclesPerRowRun = 100;  // each row of a K x N tile starts a stream anew
 constexpr double kCyclesPerSegment = 100;
 constexpr double kCyclesPerHandover = 100;  // one miss: those of the other lines overlap it
 // Columns that do not fill the kernel's tile run with fewer streams and fewer accumulators.
@@ -56,8 +57,9 @@ double multiply_cycles(const Problem& problem, const Plan& plan, int64_t rows, i
                            kDecodeCyclesPerWeight * (problem.storage == Storage::kPacked ? 1 : 2);
   const double reading_x =
       static_cast<double>(rows * engine.value_bytes) / kSharedCacheBytesPerCycle;
+  const double restart = problem.storage == Storage::kColumns ? kCyclesPerRowRun : 0;
   return static_cast<double>(depth) *
-         (columns * std::max(reading, computing) + reading_x +
+         (columns * std::max(reading, computing) + reading_x + restart +
           kCyclesPerSegment / static_cast<double>(plan.numerics.segment));
 }
 

@@ -1,5 +1,6 @@
 #include "runtime/setup.h"
 
+#include "plan/blocking.h"
 #include "runtime/registry.h"
 #include "weight/check.h"
 
@@ -25,20 +26,33 @@ kernel::MultiplyStages stages_for(const Job& job, const Problem& problem, const 
     refuse("this build has no ", name_of(engine.isa), " ", name_of(engine.arithmetic),
            " engine for ", info_of(problem.format).name);
   }
+  kernel::MultiplyStages stages = *built;
   for (int i = 0; i < job.generated_count; ++i) {
-    kernel::MultiplyStages stages = *job.generated[i];
-    if (!fits(stages, *built, problem, plan.numerics.block)) continue;
-    const auto fill = [](auto& stage, auto library) { stage = stage != nullptr ? stage : library; };
-    fill(stages.convert, built->convert);
-    fill(stages.fused, built->fused);
-    fill(stages.dequantize, built->dequantize);
-    fill(stages.multiply, built->multiply);
-    fill(stages.add_outliers, built->add_outliers);
-    fill(stages.enter, built->enter);
-    fill(stages.leave, built->leave);
-    return stages;
+    const kernel::MultiplyStages& generated = *job.generated[i];
+    if (!fits(generated, *built, problem, plan.numerics.block)) continue;
+    const auto replace = [](auto& stage, auto other) { stage = other != nullptr ? other : stage; };
+    replace(stages.convert, generated.convert);
+    replace(stages.fused, generated.fused);
+    replace(stages.dequantize, generated.dequantize);
+    replace(stages.multiply, generated.multiply);
+    replace(stages.add_outliers, generated.add_outliers);
+    replace(stages.enter, generated.enter);
+    replace(stages.leave, generated.leave);
+    replace(stages.multiply_nk, generated.multiply_nk);
+    replace(stages.multiply_kn, generated.multiply_kn);
+    break;
   }
-  return *built;
+  if (problem.storage != Storage::kPacked && stages.multiply_nk == nullptr &&
+      reads_in_place(engine)) {
+    // Every int16 engine converts x alike and sums exactly, so one pair of kernels serves them all.
+    Engine avx2 = engine;
+    avx2.isa = Isa::kAvx2;
+    if (const kernel::MultiplyStages* lender = built_multiply_stages(avx2, problem.format)) {
+      stages.multiply_nk = lender->multiply_nk;
+      stages.multiply_kn = lender->multiply_kn;
+    }
+  }
+  return stages;
 }
 
 }  // namespace woq

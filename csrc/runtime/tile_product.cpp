@@ -3,9 +3,19 @@
 #include <algorithm>
 
 namespace woq {
+namespace {
 
 using kernel::kPanel;
 using kernel::Product;
+
+kernel::GroupTile advance(kernel::GroupTile groups, int64_t floats) {
+  groups.scales += floats;
+  if (groups.zeros != nullptr) groups.zeros += floats;
+  if (groups.offsets != nullptr) groups.offsets += floats;
+  return groups;
+}
+
+}  // namespace
 
 TileProduct::TileProduct(const Setup& setup, const ConvertedX& x, ScratchLayout& per_thread)
     : setup_(setup), x_(x), reader_(setup, per_thread) {
@@ -21,9 +31,10 @@ TileProduct::TileProduct(const Setup& setup, const ConvertedX& x, ScratchLayout&
   bias_ = per_thread.add<float>(plan.nc);
   // A fused stage may alternate between two vertical buffers.
   const int64_t columns = plan.order == kernel::LoopOrder::kHorizontal ? plan.nc : 0;
-  buffer_ = per_thread.add<std::byte>(
+  const int64_t dequantized =
       std::max<int64_t>(round_up(columns, engine.nr), int64_t{2} * engine.nr) * plan.kc *
-      engine.value_bytes);
+      engine.value_bytes;
+  buffer_ = per_thread.add<std::byte>(std::max(dequantized, int64_t{16} * plan.nc));
 }
 
 // The Kc x Nr piece of a product that starts at k and at a panel.
@@ -40,12 +51,9 @@ Product TileProduct::part_of(const Product& whole, int32_t k, int32_t panel) con
   part.a.values += int64_t{k} * engine.value_bytes;
   part.a.blocks += block * sizeof(kernel::XBlock);
   part.b.codes = codes_at(k, panel);
-  kernel::GroupTile& groups = part.b.groups;
-  const int64_t at =
-      panel * groups.panel_stride + int64_t{block >> groups.shift} * groups.span_stride;
-  groups.scales += at;
-  if (groups.zeros != nullptr) groups.zeros += at;
-  if (groups.offsets != nullptr) groups.offsets += at;
+  const kernel::GroupTile& groups = whole.b.groups;
+  part.b.groups = advance(
+      groups, panel * groups.panel_stride + int64_t{block >> groups.shift} * groups.span_stride);
   part.c.values += int64_t{panel} * kPanel;
   // In a packed weight, the next segment follows this one.
   const int32_t next_panel = panel + part.panels;
@@ -85,16 +93,45 @@ void TileProduct::multiply_horizontally(const Product& whole) const {
   }
 }
 
+void TileProduct::multiply_packed(const Product& product, bool fused) const {
+  if (fused) {
+    setup_.stages.fused(product);
+  } else if (product.order == kernel::LoopOrder::kVertical) {
+    multiply_vertically(product);
+  } else {
+    multiply_horizontally(product);
+  }
+}
+
+int32_t TileProduct::multiply_in_place(const WeightPiece& piece, Product product) const {
+  const WeightView& weight = piece.weight;
+  const ConstMatrix& codes = weight.plain().codes;
+  const int64_t first = setup_.segment_start(piece.segment);
+  const auto stage = codes.col_stride == 1   ? setup_.stages.multiply_nk
+                     : codes.row_stride == 1 ? setup_.stages.multiply_kn
+                                             : nullptr;
+  if (stage == nullptr || weight.is_reordered() || weight.gather_override != nullptr ||
+      first + product.depth > weight.k()) {
+    return 0;
+  }
+  product.panels =
+      static_cast<int32_t>(std::min<int64_t>(product.panels, (weight.n() - piece.col) / kPanel));
+  product.b.codes = address_of(codes, piece.col, first * weight.layout().format().bits / 8);
+  product.b.ldb = codes.col_stride == 1 ? codes.row_stride : codes.col_stride;
+  return product.panels > 0 ? stage(product) : 0;
+}
+
 void TileProduct::multiply_segment(const Tile& tile, const WeightView& weight, int segment,
                                    bool continues, float* c, std::byte* scratch) const {
   const Plan& plan = setup_.plan;
-  const auto panels = static_cast<int32_t>(ceil_div(tile.cols, kPanel));
   if (!plan.numerics.engine->uses_tiles()) std::fill_n(c, tile.rows * ldc_, 0.0F);
+  const WeightPiece piece{weight, tile.col, static_cast<int32_t>(ceil_div(tile.cols, kPanel)),
+                          segment};
   Product product{x_.tile(tile.chunk_row, segment),
-                  reader_.read(weight, tile.col, panels, segment, continues, scratch),
+                  {nullptr, 0, 0, reader_.read_groups(piece, continues, scratch)},
                   {c, ldc_},
                   tile.rows,
-                  panels,
+                  piece.panels,
                   setup_.segment_depth(segment),
                   plan.numerics.block,
                   plan.kc,
@@ -102,18 +139,32 @@ void TileProduct::multiply_segment(const Tile& tile, const WeightView& weight, i
                   buffer_.in(scratch),
                   /*next=*/nullptr,
                   /*next_bytes=*/0};
-  if (tile.rows <= plan.fused_rows || setup_.stages.multiply == nullptr) {
-    setup_.stages.fused(product);
-  } else if (plan.order == kernel::LoopOrder::kVertical) {
-    multiply_vertically(product);
-  } else {
-    multiply_horizontally(product);
+
+  const bool fused = tile.rows <= plan.fused_rows || setup_.stages.multiply == nullptr;
+  const int32_t done = fused && !weight.is_packed() ? multiply_in_place(piece, product) : 0;
+  if (done == 0) {
+    reader_.read_codes(piece, 0, product.depth, scratch, product.b);
+    multiply_packed(product, fused);
+  } else if (done < piece.panels) {
+    Product rest = product;
+    rest.panels -= done;
+    rest.c.values += int64_t{done} * kPanel;
+    rest.b.groups = advance(product.b.groups, done * product.b.groups.panel_stride);
+    reader_.read_codes({weight, tile.col + int64_t{done} * kPanel, rest.panels, segment}, 0,
+                       rest.depth, scratch, rest.b);
+    multiply_packed(rest, fused);
   }
-  for (int64_t row = tile.chunk_row; row < tile.chunk_row + tile.rows; ++row) {
-    if (const int32_t count = x_.outlier_count(row, segment); count != 0) {
-      product.c.values = c + (row - tile.chunk_row) * ldc_;
-      setup_.stages.add_outliers(product, x_.outliers(row, segment), count);
+
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    const int32_t count = x_.outlier_count(tile.chunk_row + row, segment);
+    if (count == 0) continue;
+    const kernel::Outlier* outliers = x_.outliers(tile.chunk_row + row, segment);
+    for (int32_t i = 0; done != 0 && i < count; ++i) {  // what was read in place was not gathered
+      reader_.read_codes(piece, outliers[i].k / kernel::kStep * kernel::kStep, kernel::kStep,
+                         scratch, product.b);
     }
+    product.c.values = c + row * ldc_;
+    setup_.stages.add_outliers(product, outliers, count);
   }
 }
 

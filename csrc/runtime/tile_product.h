@@ -34,6 +34,9 @@ class TileProduct {
  private:
   void multiply_segment(const Tile& tile, const WeightView& weight, int segment, bool continues,
                         float* c, std::byte* scratch) const;
+  // Returns how many of the first panels it could take without gathering them.
+  int32_t multiply_in_place(const WeightPiece& piece, kernel::Product product) const;
+  void multiply_packed(const kernel::Product& product, bool fused) const;
   void multiply_vertically(const kernel::Product& whole) const;
   void multiply_horizontally(const kernel::Product& whole) const;
   kernel::Product part_of(const kernel::Product& whole, int32_t k, int32_t panel) const;

@@ -5,9 +5,20 @@
 #include "weight/gather.h"
 
 namespace woq {
+namespace {
 
 using kernel::kLineBytes;
 using kernel::kPanel;
+
+// A hint may point past the end of its array, which pointer arithmetic may not.
+void prefetch_bytes(const std::byte* base, int64_t offset, int64_t bytes) {
+  const intptr_t first = reinterpret_cast<intptr_t>(base) + offset;
+  for (intptr_t at = first; at < first + bytes; at += kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);  // NOLINT(*-no-int-to-ptr)
+  }
+}
+
+}  // namespace
 
 WeightReader::WeightReader(const Setup& setup, ScratchLayout& per_thread)
     : setup_(setup), span_(kernel::span_of(setup.problem.group_size)) {
@@ -21,95 +32,105 @@ WeightReader::WeightReader(const Setup& setup, ScratchLayout& per_thread)
   }
   if (problem.storage != Storage::kPacked) {
     gathered_parameter_ = per_thread.add<std::byte>(floats_per_panel_ * size_of(DType::kFloat64));
-    gathered_codes_ = per_thread.add<std::byte>(
-        panels * odd_lines(segment * info_of(problem.format).bits / 8 * kPanel));
+    gathered_panel_bytes_ = odd_lines(segment * info_of(problem.format).bits / 8 * kPanel);
+    gathered_codes_ = per_thread.add<std::byte>(panels * gathered_panel_bytes_);
   }
 }
 
-void WeightReader::read_parameter(const WeightView& weight, int parameter, int64_t col,
-                                  int64_t first_span, int64_t spans, float* out,
+void WeightReader::read_parameter(const WeightPiece& piece, int parameter, int64_t spans,
                                   std::byte* scratch) const {
+  const WeightView& weight = piece.weight;
   const Layout& layout = weight.layout();
   const DType dtype = layout.dtype(parameter);
-  const int64_t group_bytes = kPanel * size_of(dtype);
-  const bool one_to_one = layout.tag.per_group[parameter] != 0 && layout.tag.group_size == span_;
+  const bool e8m0 = parameter == kScales && layout.format().e8m0_scales;
+  const auto widen = [&](const std::byte* from, int64_t count, float* to) {
+    e8m0 ? setup_.data.widen_e8m0(from, count, to) : setup_.data.widen(from, dtype, count, to);
+  };
+  const bool per_group = layout.tag.per_group[parameter] != 0;
+  const int64_t first_span = setup_.segment_start(piece.segment) >> __builtin_ctz(span_);
   const auto group_of = [&](int64_t span) -> int64_t {
-    if (one_to_one) return span;
-    return layout.tag.per_group[parameter] != 0 ? span * span_ / layout.tag.group_size : 0;
+    if (!per_group) return 0;
+    return layout.tag.group_size == span_ ? span : span * span_ / layout.tag.group_size;
   };
   const int64_t first = group_of(first_span);
   const int64_t groups = group_of(first_span + spans - 1) + 1 - first;
+  const int64_t group_bytes = kPanel * size_of(dtype);
+  const int64_t bytes = groups * group_bytes;
 
-  const std::byte* stored = gathered_parameter_.in(scratch);
-  if (weight.is_packed()) {
-    stored = weight.panel(col / kPanel) + layout.parameter_at[parameter] + first * group_bytes;
-    // The next segment's: these few lines are too short a stream for the hardware to find.
-    const int64_t left = (layout.columns(parameter) - first) * group_bytes;
-    for (int64_t at = groups * group_bytes; at < std::min(left, 2 * groups * group_bytes);
-         at += kLineBytes) {
-      __builtin_prefetch(stored + at, 0, 2);
-    }
-  } else {
-    gather_parameter(weight, parameter, col, first, groups, gathered_parameter_.in(scratch));
-  }
-
-  const auto widen = [&](const std::byte* from, int64_t count, float* to) {
-    if (parameter == kScales && layout.format().e8m0_scales) {
-      setup_.data.widen_e8m0(from, count, to);
+  // Packed parameters are too short a stream for the hardware to find. After these come those of
+  // the next segment, or of the first segment of the next tile.
+  const int64_t ahead = first + groups < layout.columns(parameter)
+                            ? bytes
+                            : piece.panels * layout.panel_bytes - first * group_bytes;
+  float* out = parameters_[parameter].in(scratch);
+  for (int32_t panel = 0; panel < piece.panels; ++panel, out += floats_per_panel_) {
+    const std::byte* stored = gathered_parameter_.in(scratch);
+    if (weight.is_packed()) {
+      stored = weight.panel(piece.col / kPanel + panel) + layout.parameter_at[parameter] +
+               first * group_bytes;
+      prefetch_bytes(stored, ahead, bytes);
     } else {
-      setup_.data.widen(from, dtype, count, to);
+      gather_parameter(weight, parameter, piece.col + int64_t{panel} * kPanel, first, groups,
+                       gathered_parameter_.in(scratch));
     }
-  };
-  if (groups == spans) {
-    widen(stored, spans * kPanel, out);
-    return;
-  }
-  for (int64_t span = 0; span < spans; ++span) {
-    widen(stored + (group_of(first_span + span) - first) * group_bytes, kPanel,
-          out + span * kPanel);
+    if (groups == spans) {
+      widen(stored, spans * kPanel, out);
+      continue;
+    }
+    for (int64_t span = 0; span < spans; ++span) {
+      widen(stored + (group_of(first_span + span) - first) * group_bytes, kPanel,
+            out + span * kPanel);
+    }
   }
 }
 
-kernel::BTile WeightReader::read(const WeightView& weight, int64_t col, int32_t panels, int segment,
-                                 bool continues, std::byte* scratch) const {
-  const Layout& layout = weight.layout();
-  const int64_t first_slot = setup_.segment_start(segment);
-  const int64_t depth = setup_.segment_depth(segment);
-  const int64_t bytes_per_slot = layout.format().bits * kPanel / 8;
+kernel::GroupTile WeightReader::read_groups(const WeightPiece& piece, bool continues,
+                                            std::byte* scratch) const {
+  const Layout& layout = piece.weight.layout();
   const bool grouped = setup_.problem.group_size != 0;
-
   float* const scales = parameters_[kScales].in(scratch);
   float* const zeros = layout.has(kZeros) ? parameters_[kZeros].in(scratch) : nullptr;
   float* const offsets = layout.needs_offsets() ? parameters_[kOffsets].in(scratch) : nullptr;
-  const int64_t spans = grouped ? ceil_div(depth, span_) : 1;
-  for (int32_t panel = 0; (grouped || !continues) && panel < panels; ++panel) {
-    const int64_t at = panel * floats_per_panel_;
+  const int span_bits = __builtin_ctz(span_);
+  if (grouped || !continues) {
+    const int64_t spans =
+        grouped ? (setup_.segment_depth(piece.segment) + span_ - 1) >> span_bits : 1;
     for (int p = 0; p < kParameters; ++p) {
-      if (!layout.has(p)) continue;
-      read_parameter(weight, p, col + int64_t{panel} * kPanel, first_slot / span_, spans,
-                     parameters_[p].in(scratch) + at, scratch);
+      if (layout.has(p)) read_parameter(piece, p, spans, scratch);
     }
-    if (zeros == nullptr) continue;
-    if (offsets != nullptr && !layout.has(kOffsets))
-      std::fill_n(offsets + at, spans * kPanel, 0.0F);
-    setup_.data.split_zeros(zeros + at, scales + at, offsets != nullptr ? offsets + at : nullptr,
-                            static_cast<float>(layout.format().default_zero), spans * kPanel);
+    for (int32_t panel = 0; zeros != nullptr && panel < piece.panels; ++panel) {
+      const int64_t at = panel * floats_per_panel_;
+      if (offsets != nullptr && !layout.has(kOffsets))
+        std::fill_n(offsets + at, spans * kPanel, 0.0F);
+      setup_.data.split_zeros(zeros + at, scales + at, offsets != nullptr ? offsets + at : nullptr,
+                              static_cast<float>(layout.format().default_zero), spans * kPanel);
+    }
   }
-  const kernel::GroupTile groups{scales,
-                                 zeros,
-                                 offsets,
-                                 floats_per_panel_,
-                                 grouped ? kPanel : 0,
-                                 __builtin_ctz(span_) - __builtin_ctz(setup_.plan.numerics.block)};
+  return {scales,
+          zeros,
+          offsets,
+          floats_per_panel_,
+          grouped ? kPanel : 0,
+          span_bits - __builtin_ctz(setup_.plan.numerics.block)};
+}
 
+void WeightReader::read_codes(const WeightPiece& piece, int32_t k, int32_t depth,
+                              std::byte* scratch, kernel::BTile& b) const {
+  const WeightView& weight = piece.weight;
+  const Layout& layout = weight.layout();
+  const int64_t first_slot = setup_.segment_start(piece.segment);
+  const int64_t bytes_per_slot = layout.format().bits * kPanel / 8;
+  b.ldb = kPanel;
   if (weight.is_packed()) {
-    return {weight.panel(col / kPanel) + first_slot * bytes_per_slot, kPanel,
-            layout.panel_bytes / 4, groups};
+    b.codes = weight.panel(piece.col / kPanel) + first_slot * bytes_per_slot;
+    b.panel_stride = layout.panel_bytes / 4;
+    return;
   }
-  const kernel::WordTile words{gathered_codes_.in(scratch), kPanel,
-                               odd_lines(depth * bytes_per_slot) / 4};
-  gather_codes(weight, setup_.data, col, panels, first_slot, depth, words);
-  return {words.codes, words.ldb, words.panel_stride, groups};
+  std::byte* const codes = gathered_codes_.in(scratch);
+  gather_codes(weight, setup_.data, piece.col, piece.panels, first_slot + k, depth,
+               {codes + k * bytes_per_slot, kPanel, gathered_panel_bytes_ / 4});
+  b.codes = codes;
+  b.panel_stride = gathered_panel_bytes_ / 4;
 }
 
 }  // namespace woq

@@ -7,21 +7,34 @@
 
 namespace woq {
 
+// Some panels of one segment of a weight.
+struct WeightPiece {
+  const WeightView& weight;
+  int64_t col;
+  int32_t panels;
+  int segment;
+};
+
 class WeightReader {
  public:
   WeightReader(const Setup& setup, ScratchLayout& per_thread);
 
   // `continues` says that the thread's last read was the previous segment of the same panels.
-  kernel::BTile read(const WeightView& weight, int64_t col, int32_t panels, int segment,
-                     bool continues, std::byte* scratch) const;
+  kernel::GroupTile read_groups(const WeightPiece& piece, bool continues, std::byte* scratch) const;
+
+  // Points `b` at the codes, of which those from k to k + depth in the segment are sure to be
+  // there.
+  void read_codes(const WeightPiece& piece, int32_t k, int32_t depth, std::byte* scratch,
+                  kernel::BTile& b) const;
 
  private:
-  void read_parameter(const WeightView& weight, int parameter, int64_t col, int64_t first_span,
-                      int64_t spans, float* out, std::byte* scratch) const;
+  void read_parameter(const WeightPiece& piece, int parameter, int64_t spans,
+                      std::byte* scratch) const;
 
   const Setup& setup_;
   int32_t span_;
   int64_t floats_per_panel_;
+  int64_t gathered_panel_bytes_ = 0;
   Slot<float> parameters_[kParameters];
   Slot<std::byte> gathered_parameter_;
   Slot<std::byte> gathered_codes_;

@@ -66,6 +66,12 @@ WOQ_INLINE void accumulate_step(Vector (&sums)[kRows][kVectors], const Rows<kRow
   }
 }
 
+// Whether add_block has zero points or offsets to apply.
+WOQ_INLINE bool is_asymmetric(const GroupTile& groups) {
+  return (kTakesZeros && !Arithmetic::kZerosInOperands && groups.zeros != nullptr) ||
+         (kTakesOffsets && groups.offsets != nullptr);
+}
+
 // Scales the sums of one block and adds them to c. `x` is the first row's XBlock, and `at` the
 // block's group_index.
 template <bool kAsymmetric, int kRows, int kVectors>
@@ -111,9 +117,7 @@ __attribute__((noinline)) void multiply_tile(const Product& p, int row, int pane
   static_assert(kRows * kVectors + 4 <= kRegisters, "operands and products need four registers");
   const int block = kBlock != 0 ? kBlock : p.block;
   const GroupTile groups = p.b.groups;
-  const bool asymmetric =
-      (kTakesZeros && !Arithmetic::kZerosInOperands && groups.zeros != nullptr) ||
-      (kTakesOffsets && groups.offsets != nullptr);
+  const bool asymmetric = is_asymmetric(groups);
   Source source = first_step;
   const int64_t lda = p.a.lda;
   const std::byte* a = p.a.values + row * lda + k_begin * kValueBytes;
