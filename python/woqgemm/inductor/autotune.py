@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from torch._inductor.codecache import write_atomic
-from torch._inductor.runtime.runtime_utils import cache_dir
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.utils._python_dispatch import _disable_current_modes
 
 from woqgemm import ops
@@ -139,18 +139,12 @@ def _stand_in(job: Job, layer: Layer, generator: torch.Generator) -> dict[str, T
     return weight
 
 
-def _last_cache_bytes() -> int:
-    sizes = [32 << 20]
-    for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
-        with contextlib.suppress(OSError, ValueError):
-            sizes.append(int(path.read_text().strip().removesuffix("K")) << 10)
-    return max(sizes)
-
-
 def _copies(weights: Sequence[dict[str, Tensor]]) -> list[list[dict[str, Tensor]]]:
     """Enough to push each one out of the last cache before its turn comes again."""
+    from woqgemm.bench.limits import last_cache_bytes
+
     size = sum(tensor.nbytes for weight in weights for tensor in weight.values())
-    count = min(2 * _last_cache_bytes() // size + 1, _MAX_COPIES)
+    count = min(2 * last_cache_bytes() // size + 1, _MAX_COPIES)
     return [[{k: t.clone() for k, t in w.items()} for w in weights] for _ in range(count)]
 
 

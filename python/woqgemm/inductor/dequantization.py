@@ -194,7 +194,7 @@ class _Reader:
             return Operand(node, tuple(_merged(index_map)))
         if not dtype.is_floating_point and node.target not in _STEPS:
             raise Declined(f"the codes are {dtype}; only int8 ones are read in place")
-        step = _STEPS.get(node.target)
+        step = _STEPS.get(node.target, "")
         if step not in steps or node.kwargs.get("alpha", 1) != 1:
             raise Declined("the weight is not (codes - zeros) * scales + offsets")
         if not _keeps_precision(dtype, self.x_dtype) and not (

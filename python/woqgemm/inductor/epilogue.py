@@ -55,7 +55,9 @@ def _loop_indices(
 
     Inductor vectorizes only if it can see that an index is linear in the column.
     """
-    indices, stride = [], sympy.Integer(1)
+    indices: list[sympy.Expr] = []
+    index: sympy.Expr
+    stride = sympy.Integer(1)
     for dim, size in reversed(list(enumerate(sizes))):
         span = stride * size
         whole_rows = V.graph.sizevars.statically_known_multiple_of(span, n)

@@ -7,7 +7,6 @@ takes the rest out again.
 
 import dataclasses
 import weakref
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,10 +18,10 @@ from woqgemm import ops
 
 from .job import WEIGHT_OPERANDS, decode, define, linears
 
-# The packed weights that some compiled graph still holds. They are found by their bytes: where the
-# source lives says nothing of whether it has changed since.
-_packed: weakref.WeakValueDictionary[tuple[int, int], Tensor] = weakref.WeakValueDictionary()
-_SAMPLED_BYTES = 4096
+# The packed weights that some compiled graph still holds. A key has the address of the codes,
+# so that two weights that happen to be equal stay two constants: a cached graph may serve others.
+# A weight is packed again and compared, since nothing else tells whether it has changed.
+_packed: weakref.WeakValueDictionary[tuple[int, ...], Tensor] = weakref.WeakValueDictionary()
 
 
 def _pack(operands: Sequence[Tensor], spec: str) -> Tensor:
@@ -31,9 +30,12 @@ def _pack(operands: Sequence[Tensor], spec: str) -> Tensor:
     if job.format == "int8" and "zeros" in weight and not weight["zeros"].any():
         del weight["zeros"]  # torchao keeps a tensor of zeros for a symmetric weight
     packed: Tensor = ops.pack(*map(weight.get, WEIGHT_OPERANDS), job.format, job.group_size, job.k)
-    sample = packed[:: packed.numel() // _SAMPLED_BYTES | 1]
-    earlier = _packed.setdefault((packed.numel(), zlib.crc32(bytes(sample.tolist()))), packed)
-    return earlier if earlier is packed or torch.equal(earlier, packed) else packed
+    key = (operands[0].data_ptr(), *operands[0].stride(), packed.numel())
+    earlier = _packed.get(key)
+    if earlier is not None and torch.equal(earlier, packed):
+        return earlier
+    _packed[key] = packed
+    return packed
 
 
 def _pack_fake(operands: Sequence[Tensor], spec: str) -> Tensor:
@@ -51,7 +53,8 @@ def undo_packing(graph: Graph) -> None:
         call: Any = node.args
         x, operands, spec = call
         job = decode(spec)
-        layers, flat = [], []
+        layers = []
+        flat: list[Node] = []
         for layer, tensors in job.split(operands):
             pack = tensors.get("packed")
             if isinstance(pack, Node) and pack.target is pack_constant:

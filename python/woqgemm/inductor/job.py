@@ -127,7 +127,8 @@ def _look_up(operands: Sequence[Tensor], rows: Tensor | None, spec: str) -> Tens
 def _look_up_fake(operands: Sequence[Tensor], rows: Tensor | None, spec: str) -> Tensor:
     job = decode(spec)
     leading = (job.layers[0].n,) if rows is None else rows.shape
-    return operands[0].new_empty((*leading, job.k), dtype=getattr(torch, job.out_dtype))
+    result: Tensor = operands[0].new_empty((*leading, job.k), dtype=getattr(torch, job.out_dtype))
+    return result
 
 
 _library = torch.library.Library("woqgemm_inductor", "DEF")

@@ -27,8 +27,8 @@ from .epilogue import generate_store
 from .job import Job, decode, linears, look_up
 from .reporting import Entry, record
 
-# The CPU features to generate micro-kernels for; None is this machine's.
-target_isa: ContextVar[str | None] = ContextVar("woqgemm_target_isa", default=None)
+# Set while cross.py collects source for another machine.
+cross_target: ContextVar[source.CrossTarget | None] = ContextVar("cross_target", default=None)
 
 _CPU = torch.device("cpu")
 _KERNEL_NAME = str(Placeholder.KERNEL_NAME)
@@ -106,7 +106,8 @@ class _JobTemplate:
         self.specs: list[KernelSpec] = []
         # Contraction would change the bits, which the library's own micro-kernels then keep.
         if config.cpp.enable_floating_point_contract_flag == "off":
-            self.specs = source.micro_kernels_for(job, x.get_dtype(), dtypes, target_isa.get())
+            isa = target.isa if (target := cross_target.get()) else None
+            self.specs = source.micro_kernels_for(job, x.get_dtype(), dtypes, isa)
 
         m, dtype = self.x.get_size()[0], getattr(torch, job.out_dtype)
         layouts = [ir.FixedLayout(_CPU, dtype, [m, sympy.Integer(layer.n)]) for layer in job.layers]
@@ -138,13 +139,18 @@ class _JobTemplate:
                 layers.append(layer(store=_fused_store(kernel, outputs, nodes)))
             else:
                 layers.append(layer(y=kernel.args.output(outputs[0].get_name())))
-            for index in members:
+            for index in members if cross_target.get() is None else ():
                 self._report(index, nodes, specs)
+        if target := cross_target.get():
+            parameters, arguments, _ = kernel.args.cpp_argdefs()
+            target.add(parameters, arguments, self.job, x, layers, specs)
         return source.render_layers(_unit(kernel), self.job, x, layers, specs)
 
     def _stores(self, epilogue: Sequence[Any]) -> list[tuple[list[int], list[Any]]]:
         """Sorts the layers and the fused nodes into sets that need nothing from each other."""
-        nodes = [V.graph.scheduler.name_to_buf[n.get_name()].defining_op for n in epilogue]
+        nodes: list[Any] = [
+            V.graph.scheduler.name_to_buf[n.get_name()].defining_op for n in epilogue
+        ]
         if len(self.outputs) == 1:
             return [([0], nodes)]
         names = [output.get_name() for output in self.outputs]
@@ -165,9 +171,10 @@ class _JobTemplate:
         templates = (getattr(operation, "template", None) for operation in V.graph.operations)
         wanted = {s for t in templates if isinstance(t, _JobTemplate) for s in t.specs}
         specs = [source.shared_with(spec, wanted) for spec in self.specs]
+        scheduling: Any = V.graph.scheduler.get_backend(_CPU)
         for spec in specs:
             text = source.render_stages(spec, _KERNEL_NAME, V.graph.aot_mode)
-            V.graph.scheduler.get_backend(_CPU).define_kernel(text, [], KernelArgs())
+            scheduling.define_kernel(text, [], KernelArgs())
         return specs
 
     def _report(self, index: int, nodes: Sequence[Any], specs: Sequence[KernelSpec]) -> None:
@@ -196,7 +203,7 @@ class _JobTemplate:
 
 
 def _fused_store(kernel: Any, outputs: Sequence[Any], nodes: Sequence[Any]) -> str:
-    readers = {node.get_name() for node in nodes}
+    readers: Any = {node.get_name() for node in nodes}
     kept = []
     for output in outputs:
         if V.graph.scheduler.can_buffer_be_removed_through_fusion(output.get_name(), readers):

@@ -86,7 +86,10 @@ def _nodes_after_a_linear(graph: Graph) -> set[Node]:
 def _is_linear(node: Node) -> bool:
     if node.target not in _LINEARS or node.meta.get("partitioner_tag") == "is_backward":
         return False
-    return node.target is not aten.bmm.default or _shared_matrix(source(node, 1)) is not None
+    try:
+        return node.target is not aten.bmm.default or _shared_matrix(source(node, 1)) is not None
+    except Declined:
+        return False
 
 
 def _shared_matrix(batch: Node) -> Node | None:
@@ -241,6 +244,7 @@ def _only_user(node: Node) -> Node | None:
     return users[0] if len(users) == 1 else None
 
 
+_AFTER_MATMUL: dict[object, str] = {aten.mul.Tensor: "scales", aten.add.Tensor: "bias"}
 _READS_METADATA = (aten.sym_size.int, aten.sym_numel.default, aten._assert_tensor_metadata.default)
 
 
@@ -254,7 +258,7 @@ def _absorb_scale_and_bias(linear: Linear, computed: set[Node]) -> None:
         if value(user).dim() == 0 or not known_equal(value(user).shape[-1], linear.n):
             return
         if not is_reshape(user) and user.target is not CONVERT:
-            name = {aten.mul.Tensor: "scales", aten.add.Tensor: "bias"}.get(user.target)
+            name = _AFTER_MATMUL.get(user.target)
             if name is None or user.kwargs or value(user).dim() != value(node).dim():
                 return
             if name == "scales" and not linear.operands.keys().isdisjoint(("scales", "offsets")):

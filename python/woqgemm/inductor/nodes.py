@@ -47,7 +47,9 @@ class Declined(Exception):
 
 
 def value(node: Node) -> Tensor:
-    tensor: Tensor = node.meta["val"]
+    tensor = node.meta.get("val")
+    if not isinstance(tensor, Tensor):
+        raise Declined("an earlier pass left a node without its shape")
     return tensor
 
 
@@ -76,10 +78,9 @@ def module_path(node: Node) -> str:
     """The name of the module that made `node`, as named_modules() gives it, or else the node's."""
     stack = node.meta.get("nn_module_stack")
     path = str(list(stack.values())[-1][0]) if stack else ""
-    path = re.sub(r"\._modules\['(.*?)'\]", r".\1", path)
-    path = re.sub(r"^[LG]\['self'\]\.?", "", path)
-    path = re.sub(r"^[LG]\['(\w+)'\]", r"\1", path)
-    return path or node.name
+    # Dynamo starts a path at a variable. `fn` is its own, for a compiled module of torch.nn.
+    path = re.sub(r"^L\['(self|fn)'\]\.?", "", path)
+    return re.sub(r"^[LG]\['(\w+)'\]", r"\1", path) or node.name
 
 
 def add(like: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:

@@ -16,7 +16,6 @@ from torch.fx import Graph
 import woqgemm
 from woqgemm.codegen import templates_digest
 
-from . import autotune
 from .freezing import undo_packing
 from .match import Linear, find_linears
 from .nodes import value
@@ -41,6 +40,10 @@ def _graph_name(graph: Graph, matches: list[Linear], declined: dict[int, Entry])
     return hashlib.sha256(repr((len(graph.nodes), shapes, declined)).encode()).hexdigest()[:12]
 
 
+def _has_backward(graph: Graph) -> bool:
+    return any(node.name.startswith("tangents") for node in graph.find_nodes(op="placeholder"))
+
+
 @dataclasses.dataclass(frozen=True)
 class TakeLinears(CustomGraphPass):
     """Runs before the joint passes. Later, freezing has made a dense weight of a grouped one."""
@@ -54,8 +57,9 @@ class TakeLinears(CustomGraphPass):
         name = _graph_name(graph, matches, entries)
         rewriter = Rewriter(graph)
         if self.generate:
+            freezing = config.freezing and not _has_backward(graph)
             for siblings in group_siblings(matches):
-                entries |= _take(rewriter, siblings, name)
+                entries |= _take(rewriter, siblings, name, freezing)
         else:
             for linear in matches:
                 entries[linear.position] = _take_without_generating(rewriter, linear)
@@ -78,18 +82,22 @@ def _take_without_generating(rewriter: Rewriter, linear: Linear) -> Entry:
     return linear.entry("taken", "by the prebuilt operator")
 
 
-def _take(rewriter: Rewriter, siblings: list[Linear], graph: str) -> dict[int, Entry]:
+def _take(
+    rewriter: Rewriter, siblings: list[Linear], graph: str, freezing: bool
+) -> dict[int, Entry]:
     """Returns the entries of the linears that no kernel of ours will report."""
     job = dataclasses.replace(siblings[0].job, graph=graph)
     if config.max_autotune or config.max_autotune_gemm:
-        verdict = autotune.choose(siblings, freezing=config.freezing)
+        from . import autotune
+
+        verdict = autotune.choose(siblings, freezing=freezing)
         if verdict.winner != autotune.OURS:
             use = rewriter.use_aten if verdict.winner == autotune.ATEN else rewriter.use_onednn
             for linear in siblings:
                 use(linear)
             return {s.position: s.entry("declined", verdict.reason) for s in siblings}
         job = dataclasses.replace(job, plan=verdict.plan)
-    rewriter.use_job(siblings, job, freezing=config.freezing)
+    rewriter.use_job(siblings, job, freezing=freezing)
     return {}
 
 

@@ -6,6 +6,7 @@ it again on a hit. So an entry is kept as the key of a counter.
 
 import dataclasses
 import json
+import re
 from dataclasses import dataclass
 
 from torch._dynamo.utils import counters
@@ -28,16 +29,21 @@ class Entry:
 
 
 class Report(tuple[Entry, ...]):
-    """A tuple of entries, which prints as a table."""
+    """A tuple of entries. It prints as a table, with one line for numbered layers that agree."""
 
     def __str__(self) -> str:
         if not self:
             return "No linear has been compiled."
-        table = [("linear", "status", "weight", "M", "engines", "reason")]
+        alike: dict[Entry, list[str]] = {}
         for entry in self:
+            pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", entry.name)
+            alike.setdefault(dataclasses.replace(entry, name=pattern), []).append(entry.name)
+        table = [("linear", "status", "weight", "M", "engines", "reason")]
+        for entry, names in alike.items():
+            name = names[0] if len(names) == 1 else f"{entry.name} ({len(names)})"
+            name = name if name.isprintable() else ascii(name)
             shape = f"{entry.out_features}x{entry.in_features}"
             weight = f"{entry.format} {shape}" if entry.format else ""
-            name = entry.name if entry.name.isprintable() else ascii(entry.name)
             table.append((name, entry.status, weight, entry.rows, entry.engines, entry.reason))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import operator
 from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch._inductor.pattern_matcher import stable_topological_sort
@@ -15,7 +16,7 @@ from .dequantization import Operand
 from .freezing import pack_constant
 from .job import FLOAT_DTYPES, WEIGHT_OPERANDS, Job, Layer, linears, look_up
 from .match import Linear, read_our_operator
-from .nodes import CONVERT, Declined, add, aten, is_reshape, source, value
+from .nodes import CONVERT, Declined, add, aten, is_reshape, is_tensor, source, value
 
 # Siblings' results are all alive at once. Six is enough for a block with attention and a gated MLP
 # side by side, and stops every layer's cross-attention from running before the first needs it.
@@ -26,7 +27,7 @@ _DENSE = torch.contiguous_format
 def _identity(x: Node) -> Hashable:
     """Equal for nodes that hold the same matrix: each linear reshapes or casts x for itself."""
     shape, dtypes = str(value(x).shape), []
-    while is_reshape(x) or x.target is CONVERT:
+    while x.args and is_tensor(x.args[0]) and (is_reshape(x) or x.target is CONVERT):
         if x.target is CONVERT:
             dtypes.append(value(x).dtype)
         x = source(x)
@@ -66,6 +67,13 @@ def _packed(linear: Linear, nodes: dict[str, Node]) -> dict[str, Node]:
     return {"packed": packed, **{name: node for name, node in nodes.items() if name == "bias"}}
 
 
+def _call_as_timed(like: Node, op: Any, *args: Any) -> Node:
+    """Inductor's own lowering would choose again among kernels, and wants constant weights."""
+    node = add(like, op, *args)
+    node.meta["should_fallback"] = True
+    return node
+
+
 class Rewriter:
     """Edits one graph. Nodes are swapped only in finish(), so that matches stay valid till then."""
 
@@ -74,7 +82,8 @@ class Rewriter:
         self._results: list[tuple[Linear, Node]] = []
 
     def use_job(self, siblings: Sequence[Linear], job: Job, *, freezing: bool) -> None:
-        layers, operands = [], []
+        layers = []
+        operands: list[Node] = []
         for linear in siblings:
             nodes = _operand_nodes(linear)
             if freezing and "packed" not in nodes:
@@ -93,6 +102,7 @@ class Rewriter:
     def use_aten(self, linear: Linear) -> None:
         """For ATen's int4, which stays as it is, or an int8 weight with only a scale a row."""
         if linear.job.aten_order:
+            linear.node.meta["should_fallback"] = True
             return
         like, nodes, dtype = linear.node, _operand_nodes(linear), value(linear.x).dtype
         scales = add(like, CONVERT, add(like, aten.reshape.default, nodes["scales"], [-1]), dtype)
@@ -102,7 +112,7 @@ class Rewriter:
             add(like, aten.expand.default, scales, [linear.n]),
         ]
         dense = [add(like, aten.clone.default, o, memory_format=_DENSE) for o in operands]
-        product = add(like, aten._weight_int8pack_mm.default, *dense)
+        product = _call_as_timed(like, aten._weight_int8pack_mm.default, *dense)
         shape = [int(size) for size in value(like).shape]
         self._finish_peer(linear, add(like, aten.reshape.default, product, shape), nodes)
 
@@ -118,7 +128,9 @@ class Rewriter:
                 like, ops.dequantize, *map(nodes.get, WEIGHT_OPERANDS), *layout, None, dtype
             )
         op = torch.ops.mkldnn._linear_pointwise.default
-        self._finish_peer(linear, add(like, op, linear.x, dense, None, "none", [], ""), nodes)
+        self._finish_peer(
+            linear, _call_as_timed(like, op, linear.x, dense, None, "none", [], ""), nodes
+        )
 
     def _finish_peer(self, linear: Linear, result: Node, nodes: dict[str, Node]) -> None:
         if "bias" in nodes:

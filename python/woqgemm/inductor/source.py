@@ -102,12 +102,13 @@ def stage_name(spec: KernelSpec) -> str:
 
 
 @functools.cache
-def render_stages(spec: KernelSpec, name: str, linked: bool) -> str:
+def render_stages(spec: KernelSpec, name: str, linked: bool, *, optional: bool = True) -> str:
+    """An optional unit is empty if the compiler's flags do not allow its instructions."""
     stage = stage_name(spec)
     return Unit(name, (), linked).render(
         "inductor/stages.cpp.jinja",
         stage=stage,
-        features=spec.engine.isa.features,
+        features=spec.engine.isa.features if optional else (),
         micro_kernels=render_micro_kernels(spec, stage),
     )
 
@@ -139,3 +140,37 @@ def render_look_up(
         rows=rows,
         out=out,
     )
+
+
+@dataclass(frozen=True)
+class CrossKernel:
+    """One job's kernel, as translation units that link with libwoq_core.a."""
+
+    name: str  # of the extern "C" function
+    parameters: tuple[str, ...]  # as C++ declares them
+    arguments: tuple[str, ...]  # Inductor's names for them: arg0_1 is the first input
+    layer: str  # needs torch's headers, and no instruction set
+    micro_kernels: Mapping[KernelSpec, str]  # each needs spec.engine.isa.compile_flags
+
+
+@dataclass
+class CrossTarget:
+    isa: str
+    kernels: list[CrossKernel] = dataclasses.field(default_factory=list)
+
+    def add(
+        self,
+        parameters: Sequence[str],
+        arguments: Sequence[str],
+        job: Job,
+        x: Matrix,
+        layers: Sequence[LayerSource],
+        specs: Sequence[KernelSpec],
+    ) -> None:
+        name = f"woq_kernel_{len(self.kernels)}"
+        layer = render_layers(Unit(name, parameters, linked=True), job, x, layers, specs)
+        units = {
+            spec: render_stages(spec, f"{stage_name(spec)}_unit", True, optional=False)
+            for spec in specs
+        }
+        self.kernels.append(CrossKernel(name, tuple(parameters), tuple(arguments), layer, units))
