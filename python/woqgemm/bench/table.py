@@ -17,7 +17,7 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.4g} us"
 
 
-def _grid(rows: Sequence[Sequence[str]]) -> list[str]:
+def grid(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
 
@@ -120,14 +120,14 @@ def _packing_table(report: Report) -> list[str]:
                 f"{p.packed_bytes / p.weight_bytes - 1:+.2%}",
             ]
         )
-    return ["", "Packing, against memcpy and the size of codes and scales", *_grid(rows)]
+    return ["", "Packing, against memcpy and the size of codes and scales", *grid(rows)]
 
 
 def summary(report: Report) -> str:
     lines = _packing_table(report) if report.packing else []
     if report.call_overhead:
         rows = [[name, duration(seconds)] for name, seconds in report.call_overhead.items()]
-        lines += ["", "A call from Python at M=1, N=K=64, from the cache", *_grid(rows)]
+        lines += ["", "A call from Python at M=1, N=K=64, from the cache", *grid(rows)]
     groups: dict[str, list[tuple[Case, Result]]] = defaultdict(list)
     for case in report.cases:
         for result in (r for r in case.results if r.ours):
@@ -136,7 +136,7 @@ def summary(report: Report) -> str:
     for title, timed in groups.items():
         if rows := _summary_rows(timed):
             headings = ["", "cases", "geomean", "M < 16", "M >= 16", "minimum"]
-            lines += ["", title, *_grid([headings, *rows]), *_steepest_cliff(timed)]
+            lines += ["", title, *grid([headings, *rows]), *_steepest_cliff(timed)]
     problems = [f"MISSING {name}: {why}" for name, why in report.missing.items()]
     problems += [f"WRONG {n}, {c.label}: {why}" for c in report.cases for n, why in c.wrong.items()]
     return "\n".join(lines + [""] * bool(problems) + problems)

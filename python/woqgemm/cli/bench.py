@@ -87,6 +87,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where `make peers` left its libraries (default: $WOQGEMM_PEERS_DIR or .deps/peers)",
     )
 
+    add = parser.add_argument_group("torch.compile, in place of the above").add_argument
+    add(
+        "--decoder-layer",
+        type=Path,
+        metavar="DIR",
+        help="compile a Llama-3.2-1B layer into DIR, and time it against stock Inductor (-m 1,128)",
+    )
+
     add = parser.add_argument_group("how long").add_argument
     add("--budget", type=_amount, metavar="SECONDS", help="for the run (default: 0.5 a case)")
     add("--min-rounds", type=int, default=3, metavar="N", help="whatever the budget (default: 3)")
@@ -172,11 +180,23 @@ def _load(args: argparse.Namespace) -> results.Report:
     return report
 
 
+def _time_decoder_layer(args: argparse.Namespace) -> int:
+    if args.shapes or args.threads or args.json or args.plot or args.compare or args.load:
+        raise ValueError("--decoder-layer takes only -m, --budget and --min-rounds")
+    from woqgemm.bench import decoder_layer, llama_layer
+
+    seconds = 12 if args.budget is None else args.budget
+    sizes, ms = llama_layer.Sizes(), args.m or [1, 128]
+    return decoder_layer.run(args.decoder_layer, sizes, ms, seconds, args.min_rounds)
+
+
 def run(args: argparse.Namespace) -> int:
     _prefer_the_peers_cpp_library(args)
     # Whatever can be refused is refused before minutes are spent.
     if args.min_rounds < 1:
         raise ValueError(f"--min-rounds is {args.min_rounds}; it must be 1 or more")
+    if args.decoder_layer:
+        return _time_decoder_layer(args)
     old = results.load(args.compare) if args.compare else None
     if args.json:
         if args.json.is_dir():
