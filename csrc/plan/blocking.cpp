@@ -74,8 +74,7 @@ Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Ma
       // or as L2 has room to pack.
       const int64_t most =
           reads_in_place(engine) ? machine.l1_bytes / 8 : machine.l2_bytes / 2 / numerics.segment;
-      plan.nc = static_cast<int32_t>(
-          even_part(problem.n, std::min(most, ceil_div(problem.n, problem.threads)), 4 * kPanel));
+      plan.nc = static_cast<int32_t>(even_part(problem.n, most, 4 * kPanel));
     }
     return plan;
   }
