@@ -19,8 +19,10 @@ constexpr double kConvertCyclesPerValue = 0.6;
 constexpr double kCyclesPerRowRun = 100;  // each row of a K x N tile starts a stream anew
 constexpr double kCyclesPerSegment = 100;
 constexpr double kCyclesPerHandover = 100;  // one miss: those of the other lines overlap it
-// Columns that do not fill the kernel's tile run with fewer streams and fewer accumulators.
+// Columns that do not fill the kernel's tile run with fewer accumulators, and as one stream where
+// a lone row would have had four.
 constexpr double kNarrowPenalty = 0.25;
+constexpr double kOneStreamPenalty = 0.75;
 
 // Cores never keep step, so the others wait for a part of the last task: a larger part where some
 // cores are slower or are shared.
@@ -48,7 +50,8 @@ double multiply_cycles(const Problem& problem, const Plan& plan, int64_t rows, i
       rows <= plan.fused_rows ? engine.register_nr / std::max<int64_t>(rows, 1) : engine.nr;
   const int64_t padded = round_up(cols, kPanel);
   const int64_t narrow = padded % std::max<int64_t>(width / kPanel * kPanel, kPanel);
-  const double columns = static_cast<double>(padded) + kNarrowPenalty * static_cast<double>(narrow);
+  const double penalty = rows == 1 ? kOneStreamPenalty : kNarrowPenalty;
+  const double columns = static_cast<double>(padded) + penalty * static_cast<double>(narrow);
 
   const double reading =
       kFormats[static_cast<int>(problem.format)].bits / 8.0 / kMemoryBytesPerCycle;

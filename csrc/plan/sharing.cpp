@@ -11,9 +11,9 @@
 namespace woq {
 namespace {
 
-// Opening and closing a region of spinning threads takes about a microsecond, and longer the more
-// the pool has. Two threads halve the work, so it must be over twice that.
-constexpr double kRegionCycles = 3500;
+// A region of two spinning threads takes 1.2 microseconds, passing the job between their caches as
+// much again, and a larger pool longer. Two threads halve the work, so it must be over twice that.
+constexpr double kRegionCycles = 7000;
 constexpr double kRegionCyclesPerThread = 100;
 // A further thread must get more work than it costs to fetch x and the queue from other cores.
 constexpr double kCyclesPerThread = 4000;

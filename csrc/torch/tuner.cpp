@@ -145,6 +145,14 @@ std::string answer(const Json& question) {
          write_simulation(simulate(problem, machine, dealt_singly)) + "}";
 }
 
+// By the path that an entry of the table takes, so that what is timed is what will run.
+Plan read_plan(const Json& question, const Problem& problem) {
+  std::optional<Plan> plan = plan_from(read_choices(question["plan"]), problem, host_machine());
+  if (!plan) refuse("the plan's engine may not serve this problem");
+  plan->split_every_tile = question["split_every_tile"].flag();
+  return *plan;
+}
+
 std::string run_calls(const Json& question, const void* const* weights, int64_t weight_bytes,
                       int64_t calls, const void* x, void* y) {
   const Problem asked = read_problem(question, host_machine());
@@ -152,17 +160,13 @@ std::string run_calls(const Json& question, const void* const* weights, int64_t 
   Options options;
   options.precision = asked.precision;
   options.threads = asked.threads;
-  std::optional<Plan> plan;
+  Plan plan;
   for (int64_t call = 0; call < calls; ++call) {
     const WeightView weight(weights[call], weight_bytes);
     LinearJob linear({x, asked.x_dtype, asked.m, k}, weight, {y, asked.y_dtype, asked.m, asked.n},
                      options);
-    if (call == 0) {
-      plan = plan_from(read_choices(question["plan"]), problem_of(linear.job), host_machine());
-      if (!plan) refuse("the plan's engine may not serve this problem");
-      plan->split_every_tile = question["split_every_tile"].flag();
-    }
-    linear.job.plan = &*plan;
+    if (call == 0) plan = read_plan(question, problem_of(linear.job));
+    linear.job.plan = &plan;
     run(linear.job);
   }
   return "{}";

@@ -160,6 +160,15 @@ def test_a_damaged_table_is_set_aside(damage, table_path, capsys):
     assert "warning" in capsys.readouterr().err
 
 
+def test_a_read_only_table_stays_as_it_is(table_path, capsys):
+    table = Table(table_path, 1)
+    assert table.update("plans", [{"m": 1}])
+    table_path.chmod(0o444)
+    assert not table.update("plans", [{"m": 2}])
+    assert saved(table_path) == [{"m": 1}]
+    assert "read-only" in capsys.readouterr().err
+
+
 def test_a_table_that_cannot_be_written_is_one_warning(table_path, capsys):
     table_path.parent.write_text("a file in the folder's place stops root too")
     assert main(TUNE) == 0

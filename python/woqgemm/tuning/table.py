@@ -1,5 +1,6 @@
 """Writes the tuning table, which csrc/plan/tuning.cpp reads. Imports no torch."""
 
+import errno
 import fcntl
 import json
 import os
@@ -57,6 +58,9 @@ class Table:
 
     def _read(self) -> dict[str, dict[str, Entry]]:
         if self.path.is_file():
+            # A rename would replace it all the same.
+            if not self.path.stat().st_mode & 0o222:
+                raise PermissionError(errno.EACCES, "it is read-only")
             try:
                 table = json.loads(self.path.read_bytes(), parse_constant=_refuse_constant)
                 if table["version"] == self._version:
