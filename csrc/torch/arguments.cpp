@@ -227,12 +227,17 @@ OptionArguments::OptionArguments(Stack& stack)
       out_dtype(stack.take<OptionalDType>()),
       batch_invariant(stack.take<bool>()) {}
 
-Options OptionArguments::parse(const OptionalTensor& bias) const {
+Options parse_options(const OptionalTensor& bias, const std::string& precision) {
   Options options;
   options.bias = view_vector("bias", bias);
   options.precision = parse_name<Precision>("precision", kPrecisions, precision);
-  options.batch_invariant = batch_invariant;
   options.threads = thread_count();
+  return options;
+}
+
+Options OptionArguments::parse(const OptionalTensor& bias) const {
+  Options options = parse_options(bias, precision);
+  options.batch_invariant = batch_invariant;
   return options;
 }
 

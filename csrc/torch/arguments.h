@@ -79,6 +79,7 @@ struct OptionArguments {
   bool batch_invariant;
 };
 
+Options parse_options(const OptionalTensor& bias, const std::string& precision);
 Format parse_format(const std::string& name);
 DType parse_dtype(const char* name, int32_t dtype);
 

@@ -31,6 +31,19 @@ OptionalTensor allocate_like(const ConstMatrix& like, Matrix& view) {
   return allocate({like.rows, like.cols}, like.dtype, view);
 }
 
+template <typename View>
+Tensor multiply(Tensor& x, const View& weight, const OptionalDType& out_dtype,
+                const Options& options) {
+  if (x.dim() == 0) refuse("x is a scalar; it must have shape [..., K]");
+  const ConstMatrix x_view = view_rows("x", x);
+  Shape shape = x.sizes().vec();
+  shape.back() = out_features(weight);
+  Matrix y_view;
+  Tensor y = allocate(shape, result_dtype(out_dtype, x_view.dtype), y_view);
+  woq_linear(x_view, weight, y_view, options);
+  return y;
+}
+
 template <typename Weight>
 void linear_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
   Stack stack(values);
@@ -39,15 +52,16 @@ void linear_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*resu
   const Weight weight(stack, &bias);
   const OptionArguments options(stack);
 
-  if (x.dim() == 0) refuse("x is a scalar; it must have shape [..., K]");
-  const ConstMatrix x_view = view_rows("x", x);
-  const auto weight_view = weight.view();
-  Shape shape = x.sizes().vec();
-  shape.back() = out_features(weight_view);
-  Matrix y_view;
-  const Tensor y = allocate(shape, result_dtype(options.out_dtype, x_view.dtype), y_view);
-  woq_linear(x_view, weight_view, y_view, options.parse(bias));
-  values[0] = from(y);
+  values[0] = from(multiply(x, weight.view(), options.out_dtype, options.parse(bias)));
+}
+
+void direct_linear_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
+  Stack stack(values);
+  auto x = stack.take<Tensor>();
+  const auto packed = stack.take<Tensor>();
+  const auto bias = stack.take<OptionalTensor>();
+  const auto precision = stack.take<std::string>();
+  values[0] = from(multiply(x, view_packed(packed), std::nullopt, parse_options(bias, precision)));
 }
 
 template <typename Weight>
@@ -193,6 +207,7 @@ void describe_machine_kernel(StableIValue* values, uint64_t /*arguments*/, uint6
 STABLE_TORCH_LIBRARY_IMPL(woqgemm, CompositeExplicitAutograd, m) {
   m.impl("linear", linear_kernel<PlainArguments>);
   m.impl("linear_packed", linear_kernel<PackedArguments>);
+  m.impl("_direct_linear", direct_linear_kernel);
   m.impl("mxfp4_linear", mxfp4_linear_kernel<PlainArguments>);
   m.impl("mxfp4_linear_packed", mxfp4_linear_kernel<PackedArguments>);
   m.impl("dequantize", dequantize_kernel<PlainArguments>);

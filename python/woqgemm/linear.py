@@ -25,16 +25,6 @@ def woq_linear(
     an MXFP4 x. With `batch_invariant`, a row's bits do not depend on the number of rows.
     """
     w = weight
-    operands: tuple[Any, ...]
-    if isinstance(w, PackedWeight):
-        op, mxfp4_op = ops.linear_packed, ops.mxfp4_linear_packed
-        operands = w.data, bias, w.format, w.group_size or 0, w.in_features, w.out_features
-    else:
-        require_weight(w)
-        op, mxfp4_op = ops.linear, ops.mxfp4_linear
-        tensors = (w.codes, w.scales, w.zeros, w.offsets, w.g_idx)
-        operands = (*tensors, bias, w.format, w.group_size or 0, w.in_features)
-
     # The autograd kernel is Python, and costs more than a small product: go below it where no
     # gradient is wanted, and look at the arguments' types only once the dispatcher objects.
     if (
@@ -45,12 +35,17 @@ def woq_linear(
         )
     ):
         try:
+            plain_call = out_dtype is None and batch_invariant is False and x.is_cpu
+            if plain_call and type(w) is PackedWeight and _is_unobserved():
+                return ops.direct_linear(x, w.data, bias, precision)  # type: ignore[no-any-return]
+            op, _, operands = _operators_for(w, bias)
             with torch._C._AutoDispatchBelowAutograd():
                 return cast(Tensor, op._op(x, *operands, precision, out_dtype, batch_invariant))
         except RuntimeError:
             _check_options(bias, precision, out_dtype, batch_invariant)
             raise
 
+    op, mxfp4_op, operands = _operators_for(w, bias)
     _check_options(bias, precision, out_dtype, batch_invariant)
     if isinstance(x, QuantizedWeight):
         if x.format != "mxfp4" or x.offsets is not None or x.g_idx is not None:
@@ -60,6 +55,31 @@ def woq_linear(
         require_type("x", x, Tensor)
         operands = (x, *operands)
     return cast(Tensor, op(*operands, precision, out_dtype, batch_invariant))
+
+
+def _operators_for(
+    w: QuantizedWeight | PackedWeight, bias: Tensor | None
+) -> tuple[Any, Any, tuple[Any, ...]]:
+    """The operators for a float x and for an MXFP4 one, and the operands that follow x."""
+    if isinstance(w, PackedWeight):
+        operands = w.data, bias, w.format, w.group_size or 0, w.in_features, w.out_features
+        return ops.linear_packed, ops.mxfp4_linear_packed, operands
+    require_weight(w)
+    tensors = (w.codes, w.scales, w.zeros, w.offsets, w.g_idx)
+    layout = (w.format, w.group_size or 0, w.in_features)
+    return ops.linear, ops.mxfp4_linear, (*tensors, bias, *layout)
+
+
+def _is_unobserved() -> bool:
+    """Whether no tracer, mode or transform needs to see the public operator."""
+    state = torch._C
+    return not (
+        state._len_torch_dispatch_stack()
+        or state._len_torch_function_stack()
+        or state._is_any_autocast_enabled()
+        or state._is_tracing()
+        or state._are_functorch_transforms_active()
+    )
 
 
 def _check_options(bias: object, precision: object, out_dtype: object, invariant: object) -> None:

@@ -162,6 +162,13 @@ explain = _define(f"explain({_WEIGHT}, int m, ScalarType x_dtype, {_OPTIONS}) ->
 explain_packed = _define(f"explain_packed({_PACKED}, int m, ScalarType x_dtype, {_OPTIONS}) -> str")
 describe_machine = _define("describe_machine() -> str")
 
+# `linear_packed` for when nothing watches the dispatcher. Each argument left out saves about half
+# a microsecond.
+direct_linear = _define(
+    "_direct_linear(Tensor x, Tensor packed, Tensor? bias, str precision) -> Tensor"
+)._op
+_library.impl("_direct_linear", torch.library.fallthrough_kernel, "Autograd")
+
 gradients.register(_library, linear, mxfp4_linear, input_grad, dequantize)
 gradients.register(
     _library, linear_packed, mxfp4_linear_packed, input_grad_packed, dequantize_packed
