@@ -95,6 +95,7 @@ def _cold_cost(name: str, sizes: Sizes, ms: Sequence[int], folder: Path) -> dict
         command = [sys.executable, "-m", __name__, request]
         done = subprocess.run(command, env=os.environ | folders, capture_output=True, text=True)
         if done.returncode:
+            shutil.rmtree(folder)
             raise OSError(f"{name} did not compile:\n{done.stderr[-2000:]}")
     cost: dict[str, float] = json.loads(result.read_text())
     return cost

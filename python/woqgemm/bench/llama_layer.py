@@ -77,9 +77,10 @@ class LlamaLayer(nn.Module):
             f(h).unflatten(-1, (-1, self.head)).transpose(1, 2) for f in (self.q, self.k, self.v)
         )
         q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
-        if past:
+        causal = len(past) == 0
+        if not causal:
             k, v = torch.cat((past[0], k), dim=2), torch.cat((past[1], v), dim=2)
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=not past, enable_gqa=True)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
         x = x + self.o(mixed.transpose(1, 2).flatten(2))
         h = _normalize(x, self.mlp_gain)
         return x + self.down(F.silu(self.gate(h)) * self.up(h)), k, v
