@@ -1,7 +1,7 @@
 // Adds the bias and rounds, once, to the type of y.
 
 template <DType kType>
-constexpr int64_t kSizeOf = kType == DType::kFloat32 ? 4 : 2;
+constexpr int64_t kSizeOf = kType == DType::kFloat32 ? 4 : 2;  // NOLINT(*-readability-casting)
 
 template <DType kType>
 WOQ_INLINE void store_rounded(std::byte* to, VF v) {

@@ -50,8 +50,10 @@ double multiply_cycles(const Problem& problem, const Plan& plan, int64_t rows, i
       rows <= plan.fused_rows ? engine.register_nr / std::max<int64_t>(rows, 1) : engine.nr;
   const int64_t padded = round_up(cols, kPanel);
   const int64_t narrow = padded % std::max<int64_t>(width / kPanel * kPanel, kPanel);
-  const double penalty = rows == 1 ? kOneStreamPenalty : kNarrowPenalty;
-  const double columns = static_cast<double>(padded) + penalty * static_cast<double>(narrow);
+  const int64_t alone = rows == 1 ? narrow % (int64_t{2} * kPanel) : 0;
+  const double columns = static_cast<double>(padded) +
+                         kNarrowPenalty * static_cast<double>(narrow) +
+                         (kOneStreamPenalty - kNarrowPenalty) * static_cast<double>(alone);
 
   const double reading =
       kFormats[static_cast<int>(problem.format)].bits / 8.0 / kMemoryBytesPerCycle;

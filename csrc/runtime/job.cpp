@@ -50,7 +50,19 @@ void check_y(const Job& job, const Layer& layer) {
     refuse("y has shape ", shape_of(layer.y), "; M=", rows, " and N=", n, " need [", rows, ", ", n,
            "]");
   }
-  if (ranges_meet(layer.y, job.x)) refuse("y overlaps x; it needs memory of its own");
+  const auto keep_apart = [&](const char* name, const ConstMatrix& input) {
+    if (ranges_meet(layer.y, input)) refuse("y overlaps ", name, "; it needs memory of its own");
+  };
+  keep_apart("x", job.x);
+  keep_apart("bias", layer.biases[0]);
+  const WeightView& weight = *layer.weights[0];
+  if (weight.is_packed()) {
+    keep_apart("the weight", {weight.panel(0) - weight.layout().first_panel, DType::kUInt8, 1,
+                              weight.layout().bytes});
+  } else if (weight.gather_override == nullptr) {
+    keep_apart("codes", weight.plain().codes);
+    for (const auto parameter : kParameterOf) keep_apart("the weight", weight.plain().*parameter);
+  }
   if (layer.weights[1] != nullptr) refuse("a pair of weights needs a store function, not y");
 }
 

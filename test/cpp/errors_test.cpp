@@ -95,6 +95,7 @@ TEST(Errors, OfXAndY) {
   expect_bad_call("its elements overlap", SPOIL(a.y.row_stride = 0));
   expect_bad_call("its elements overlap", SPOIL(a.y.row_stride = 3));
   expect_bad_call("y overlaps x", SPOIL(a.y.data = a.call.x.data() + 2));
+  expect_bad_call("y overlaps bias", SPOIL(a.options.bias.data = a.y.data));
 }
 
 TEST(Errors, OfOptions) {
