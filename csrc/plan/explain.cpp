@@ -47,6 +47,7 @@ class Explainer {
     unroll();
     threads();
     domains();
+    weight();
     say("source", plan_.tuned ? "tuning table" : "cost model",
         plan_.tuned ? "it has an entry for this CPU, thread count, format and shape"
                     : "no tuned plan applies; `woqgemm tune` times the alternatives");
@@ -54,6 +55,18 @@ class Explainer {
   }
 
  private:
+  void weight() {
+    const bool packed = problem_.storage == Storage::kPacked;
+    const std::string groups = problem_.group_size == 0
+                                   ? "one group a row"
+                                   : "groups of " + std::to_string(problem_.group_size);
+    say("weight",
+        kFormats[static_cast<int>(problem_.format)].name + (", " + groups) +
+            (packed ? ", packed" : ", in place"),
+        packed ? "its panels are read as they lie"
+               : "it is never copied whole; a packed one is faster for few rows");
+  }
+
   void say(const char* item, const std::string& choice, const std::string& reason) {
     out_ << item << ": " << choice << "\n  " << reason << '\n';
   }

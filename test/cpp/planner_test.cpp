@@ -149,7 +149,7 @@ TEST(Planner, ExplainsEveryItemWithAReason) {
         problem(4, 0, 0, 2), problem(512, 64, 0, 2)}) {
     std::istringstream text(explain_plan(asked, machine, make_plan(asked, machine)));
     for (const std::string item : {"engine", "tile", "blocking", "buffer", "loop order", "K splits",
-                                   "unroll", "threads", "domains", "source"}) {
+                                   "unroll", "threads", "domains", "weight", "source"}) {
       std::string choice;
       std::string reason;
       std::getline(std::getline(text, choice), reason);
