@@ -2,18 +2,19 @@
 
 import argparse
 import copy
+import statistics
 import sys
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import transformers
 
 import woqgemm
+from woqgemm.models import decode
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
+TIMED_TOKENS = 16
 
 
 def load(names: tuple[str, ...]) -> tuple[Any, Any]:
@@ -48,37 +49,25 @@ def encode(tokenizer: Any, prompt: str) -> list[int]:
     return list(tokenizer(prompt).input_ids)
 
 
-@torch.no_grad()
-def generate(model: Any, step: Callable[..., Any], prompt: list[int], count: int) -> Iterator[int]:
-    """Greedy decoding. `model` reads the prompt, and `step` each token after it."""
-    cache = transformers.StaticCache(config=model.config, max_cache_len=len(prompt) + count)
-    ids, forward = torch.tensor([prompt]), model
-    for position in range(len(prompt), len(prompt) + count):
-        positions = torch.arange(position - ids.shape[1], position)[None]
-        logits = forward(input_ids=ids, position_ids=positions, cache=cache).logits
-        ids, forward = logits[:, -1:].argmax(-1), step
-        yield int(ids)
+class IdStreamer:
+    """Prints the answer of a model that has no tokenizer."""
 
+    def put(self, tokens: torch.Tensor) -> None:
+        if tokens.dim() == 1:  # the prompt comes first, as a matrix
+            print(int(tokens), end=" ", flush=True)
 
-def tokens_per_second(tokens: Iterator[int]) -> float:
-    next(tokens)  # the prompt is not counted
-    start = time.perf_counter()
-    return sum(1 for _ in tokens) / (time.perf_counter() - start)
-
-
-def stream(tokens: Iterator[int], tokenizer: Any) -> None:
-    streamer = tokenizer and transformers.TextStreamer(tokenizer, skip_special_tokens=True)
-    for token in tokens:
-        if tokenizer is None:
-            print(token, end=" ", flush=True)
-        elif token == tokenizer.eos_token_id:
-            break
-        else:
-            streamer.put(torch.tensor([token]))
-    if tokenizer is None:
+    def end(self) -> None:
         print()
-    else:
-        streamer.end()
+
+
+def seconds_a_token(decoder: decode.Decoder, prompt: torch.Tensor, capacity: int) -> list[float]:
+    """Times a few tokens of the greedy answer."""
+    logits, times = decoder.start(prompt, capacity), []
+    for _ in range(TIMED_TOKENS):
+        start = time.perf_counter()
+        logits = decoder.step(decode.most_likely(logits))
+        times.append(time.perf_counter() - start)
+    return times
 
 
 def main() -> int:
@@ -87,40 +76,42 @@ def main() -> int:
     parser.add_argument("--prompt", default="Why is the sky blue?")
     parser.add_argument("--tokens", type=int, default=64, help="how many to generate")
     args = parser.parse_args()
-    if args.tokens < 3 or not args.prompt:
-        parser.error("the demo needs a prompt, and at least 3 tokens")
+    if args.tokens < 1 or not args.prompt:
+        parser.error("the demo needs a prompt, and at least 1 token")
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     float_model, tokenizer = load((args.model,) if args.model else MODELS)
-    prompt = encode(tokenizer, args.prompt)
+    prompt = torch.tensor([encode(tokenizer, args.prompt)])
+    capacity = prompt.shape[1] + max(args.tokens, TIMED_TOKENS)
+    if capacity > (context := getattr(float_model.config, "max_position_embeddings", capacity)):
+        parser.error(f"the prompt and the answer need {capacity} tokens; the model takes {context}")
 
     model = woqgemm.quantize_model(copy.deepcopy(float_model), "int8")
-    compiled = torch.compile(model, backend="woqgemm", fullgraph=True)
-    print("Quantized to int8. Compiling; the first time, this takes a few minutes.", flush=True)
-    for _ in generate(model, compiled, prompt, args.tokens):
-        pass
+    print("Quantized to int8. Compiling; the first time, this takes about a minute.", flush=True)
+    # This is torch.compile(..., backend="woqgemm"), on one layer that serves for all.
+    compiled = decode.decoder_for(model, capacity, compile=True)
+    seconds_a_token(compiled, prompt, capacity)
 
     print(f"\n> {args.prompt}")
-    stream(generate(model, compiled, prompt, args.tokens), tokenizer)
+    streamer: Any = IdStreamer()
+    if tokenizer is not None:
+        streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    decode.generate(model, prompt, args.tokens, streamer=streamer, decoder=compiled)
 
-    runs = {
-        "bf16, eager": (float_model, float_model),
-        "fp32, eager": (wide := copy.deepcopy(float_model).float(), wide),
-        "int8, eager": (model, model),
-        "int8, compiled": (model, compiled),
+    decoders = {
+        "bf16, eager": decode.ForwardDecoder(float_model),
+        "fp32, eager": decode.ForwardDecoder(copy.deepcopy(float_model).float()),
+        "int8, eager": decode.ForwardDecoder(model),
+        "int8, compiled": compiled,
     }
+    times: dict[str, list[float]] = {name: [] for name in decoders}
+    for name in [*decoders, *reversed(decoders)]:  # in turns, as a machine's speed drifts
+        times[name] += seconds_a_token(decoders[name], prompt, capacity)
     print(f"\nDecoding on {torch.get_num_threads()} threads:")
-    for name, (reader, step) in runs.items():
-        rate = tokens_per_second(generate(reader, step, prompt, args.tokens))
-        print(f"  {name:<16}{rate:7.1f} tokens/s", flush=True)
-    print("\nThe compiled kernels that ran:")
-    kernels = Counter(
-        (f"{e.format} [{e.out_features}, {e.in_features}]", e.engines, e.status, e.reason)
-        for e in woqgemm.report()
-    )
-    for (weight, engines, status, reason), count in kernels.items():
-        print(f"  {count:3} x {weight:<19}{engines:<12} {status}: {reason}")
+    for name, samples in times.items():
+        print(f"  {name:<16}{1 / statistics.median(samples):7.1f} tokens/s")
+    print(f"\nThe compiled kernels that ran:\n{woqgemm.report()}")
     return 0
 
 

@@ -43,6 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="for a temperature above 0")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument("--threads", type=int, metavar="N", help="default: torch's own count")
+    parser.add_argument(
+        "--compile", action="store_true", help="start later, and spend less time on each token"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -117,6 +120,7 @@ def _answer(model: Any, args: argparse.Namespace, *, prints: bool) -> None:
 
     from woqgemm.checkpoints.source import Source
     from woqgemm.checkpoints.tokenizer import load_tokenizer
+    from woqgemm.models import decode, decode_llama
 
     tokenizer = load_tokenizer(Source(args.model, args.revision), model.config)
     prompt = _encode(tokenizer, args)
@@ -126,17 +130,23 @@ def _answer(model: Any, args: argparse.Namespace, *, prints: bool) -> None:
     if length == 0 or room < 1:
         limit = f"; the model takes 1 to {context - 1}" if context else ""
         raise ValueError(f"the prompt has {length} tokens{limit}")
-    sampling = {"temperature": args.temperature} if args.temperature else {}
+    count = min(args.max_new_tokens, room)
+    decoder = None
+    if decode_llama.fits(model, length + count):
+        decoder = decode.decoder_for(model, length + count, compile=args.compile)
+        if args.compile:  # before the clock starts
+            decoder.start(prompt, length + count)
+    elif args.compile and prints:
+        print("--compile is ignored: this model runs through model.generate", file=sys.stderr)
     clock = _Clock(transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
     torch.manual_seed(args.seed % 2**63)  # ranks must draw the same tokens
-    model.generate(
+    decode.generate(
+        model,
         prompt,
-        attention_mask=torch.ones_like(prompt),
-        max_new_tokens=min(args.max_new_tokens, room),
-        do_sample=bool(sampling),
-        num_beams=1,
+        count,
+        temperature=args.temperature,
         streamer=clock if prints else None,
-        **sampling,
+        decoder=decoder,
     )
     if prints:
         print(_speed(length, clock.times), file=sys.stderr)

@@ -31,6 +31,7 @@ _ENCODER = {k: v for k, v in _DECODER.items() if k not in ("num_key_value_heads"
 _QWEN_MOE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _SIZES = {
     "llama": _DECODER,
+    "mistral": _DECODER,
     "qwen2": _DECODER,
     "qwen3": _DECODER,
     "mixtral": _DECODER | {"num_local_experts": 4},
