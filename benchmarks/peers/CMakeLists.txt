@@ -18,6 +18,8 @@ endfunction()
 
 add_peer(ggml ggml-cpu.h ggml-base ggml-cpu)
 add_peer(onednn oneapi/dnnl/dnnl.hpp dnnl)
+set(llama_PREFIX ${ggml_PREFIX})
+add_peer(llama llama-cpp.h llama ggml-cpu)
 
 # conda-forge's oneDNN may need a newer C++ library than the system's. The harness loads this link
 # before anything else can bring in the older one.

@@ -5,6 +5,7 @@ Exits with 1 if a result is wrong, or if --compare finds a shape that got slower
 
 import argparse
 import ctypes
+import itertools
 import math
 import os
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from woqgemm.bench import compare, results, settings, table
+from woqgemm.bench.model_request import SHAPES, Request
 
 
 def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -94,6 +96,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="compile a Llama-3.2-1B layer into DIR, and time it against stock Inductor (-m 1,128)",
     )
+
+    add = parser.add_argument_group("a whole model, in place of shapes").add_argument
+    add("--model", metavar="NAME", help=f"a hub name, a folder, or seeded: {', '.join(SHAPES)}")
+    add("--layers", type=int, metavar="N", help="of a seeded model (default: all)")
+    add("--prompt-tokens", type=int, metavar="N", help="to prefill (default: 512)")
 
     add = parser.add_argument_group("how long").add_argument
     add("--budget", type=_amount, metavar="SECONDS", help="for the run (default: 0.5 a case)")
@@ -190,11 +197,50 @@ def _time_decoder_layer(args: argparse.Namespace) -> int:
     return decoder_layer.run(args.decoder_layer, sizes, ms, seconds, args.min_rounds)
 
 
+def _time_model(args: argparse.Namespace) -> int:
+    for name in ("shapes", "m", "budget", "json", "plot", "compare", "load", "decoder_layer"):
+        if getattr(args, name):
+            raise ValueError(f"--model cannot be combined with {name.replace('_', '-')}")
+    for name in ("layers", "prompt_tokens"):
+        if (value := getattr(args, name)) is not None and value < 1:
+            raise ValueError(f"--{name.replace('_', '-')} is {value}; it must be 1 or more")
+    if args.layers and args.model.lower() not in SHAPES:
+        raise ValueError(f"--layers is for the seeded models: {', '.join(SHAPES)}")
+    import torch
+
+    from woqgemm.bench import model
+    from woqgemm.checkpoints.load import require_extra
+
+    require_extra()
+    if others := set(args.peers) - {"all", "none", *model.PEERS}:
+        raise ValueError(f"{min(others)} runs no whole model; these do: {', '.join(model.PEERS)}")
+    chosen = _settings(args, torch.get_num_threads())
+    cases = itertools.product(chosen.formats.items(), chosen.precisions, chosen.threads)
+    for (format, group_size), precision, threads in cases:
+        request = Request(
+            model=args.model,
+            layers=args.layers,
+            format=format,
+            group_size=group_size,
+            dtype=settings.DTYPES[args.dtype],
+            precision=precision,
+            threads=threads,
+            prompt_tokens=args.prompt_tokens or 512,
+            peers_dir=args.peers_dir,
+        )
+        model.run(request, chosen.peers, args.min_rounds)
+    return 0
+
+
 def run(args: argparse.Namespace) -> int:
     _prefer_the_peers_cpp_library(args)
     # Whatever can be refused is refused before minutes are spent.
     if args.min_rounds < 1:
         raise ValueError(f"--min-rounds is {args.min_rounds}; it must be 1 or more")
+    if args.model is not None:
+        return _time_model(args)
+    if args.layers is not None or args.prompt_tokens is not None:
+        raise ValueError("--layers and --prompt-tokens need --model")
     if args.decoder_layer:
         return _time_decoder_layer(args)
     old = results.load(args.compare) if args.compare else None

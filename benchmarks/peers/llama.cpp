@@ -1,0 +1,81 @@
+// One sequence through a GGUF model in llama.cpp, for `woqgemm bench --model` to call by ctypes.
+#include <ggml-cpu.h>
+#include <llama-cpp.h>
+#include <llama.h>
+
+#include <cstdint>
+#include <cstdio>
+#include <memory>
+
+struct Sequence {
+  llama_model_ptr model;
+  llama_context_ptr context;
+  std::unique_ptr<llama_batch_ext, decltype(&llama_batch_ext_free)> batch{nullptr,
+                                                                          llama_batch_ext_free};
+};
+
+namespace {
+
+void print_errors(ggml_log_level level, const char* text, void* /*user_data*/) {
+  if (level == GGML_LOG_LEVEL_ERROR) {
+    std::fputs(text, stderr);
+  }
+}
+
+}  // namespace
+
+extern "C" {
+
+bool sequence_has_vector_kernels() {
+#ifdef __x86_64__
+  return !__builtin_cpu_supports("avx2") || ggml_cpu_has_avx2() != 0;
+#else
+  return true;
+#endif
+}
+
+// Gives null if the model does not load. All that is not given is llama.cpp's default.
+Sequence* sequence_create(const char* path, uint32_t capacity, int threads, bool flash_attention) {
+  llama_log_set(print_errors, nullptr);
+  llama_backend_init();
+  auto sequence = std::make_unique<Sequence>();
+  sequence->model.reset(llama_model_load_from_file(path, llama_model_default_params()));
+  if (!sequence->model) {
+    return nullptr;
+  }
+  llama_context_params params = llama_context_default_params();
+  params.n_ctx = params.n_batch = capacity;
+  params.n_threads = params.n_threads_batch = threads;
+  params.flash_attn_type =
+      flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+  sequence->context.reset(llama_init_from_model(sequence->model.get(), params));
+  if (!sequence->context) {
+    return nullptr;
+  }
+  sequence->batch.reset(llama_batch_ext_init(sequence->context.get()));
+  return sequence.release();
+}
+
+// Adds `count` tokens from position `start` on; 0 starts anew. Gives the last one's logits, or
+// null.
+const float* sequence_add(Sequence* sequence, const llama_token* tokens, int count, int start) {
+  llama_context* context = sequence->context.get();
+  llama_batch_ext* batch = sequence->batch.get();
+  if (start == 0) {
+    llama_memory_clear(llama_get_memory(context), /*data=*/false);
+  }
+  llama_batch_ext_clear(batch);
+  for (int i = 0; i < count; ++i) {
+    const llama_pos position = start + i;
+    if (llama_batch_ext_add_token(batch, 0, tokens[i]) != i ||
+        !llama_batch_ext_set_pos(batch, i, &position)) {
+      return nullptr;
+    }
+  }
+  llama_batch_ext_set_output_logits(batch, count - 1, true);
+  if (llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch) != 0) {
+    return nullptr;
+  }
+  return llama_get_logits_ith(context, -1);
+}
+}
