@@ -9,6 +9,13 @@ import woqgemm
 from woqgemm.inductor import backend
 from woqgemm.inductor.compiler import _with_our_passes
 
+# Patching these in lets a test call enable() and leave no trace.
+INDUCTOR_DEFAULTS = {
+    "epilogue_fusion_first": False,
+    "joint_custom_pre_pass": None,
+    "post_grad_custom_pre_pass": None,
+}
+
 
 def start_afresh():
     torch._dynamo.reset()

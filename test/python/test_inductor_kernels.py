@@ -155,10 +155,23 @@ def test_epilogues(dtype, dynamic):
     for result, reference in zip(results, torch.utils._pytree.tree_leaves(expected), strict=True):
         assert_within_rounding(result, reference, dtype, roundings=6)
     fused = {name.rpartition(".")[2] for name, status in statuses().items() if status == "fused"}
-    assert fused >= {"gelu", "row_and_column", "heads", "gather", "other_user"}
+    assert fused >= {"gelu", "row_and_column", "heads", "gather", "other_user", "reduction"}
 
     with pytest.raises(RuntimeError, match="index out of bounds"):  # raised on a runtime's thread
         run(layers, xs, r, i + 21)
+
+
+def test_a_residual_goes_into_the_store_although_a_norm_reads_it():
+    first, second = HandWritten(K, K), HandWritten(K, K)
+
+    def model(first, second, x):
+        x = x + first(x)
+        return F.rms_norm(x + second(F.rms_norm(x, [K], eps=1e-5)), [K], eps=1e-5)
+
+    x = torch.randn(1, 3, K).bfloat16()
+    expected = model(float64_copy(first), float64_copy(second), x.double())
+    assert_within_rounding(compiled(model)(first, second, x), expected, roundings=4)
+    assert [entry.reason for entry in woqgemm.report()] == ["read in place; store does add"] * 2
 
 
 def test_siblings_of_any_shapes():
@@ -309,21 +322,21 @@ def test_the_runtime_reads_aten_int4_as_any_isa_packs_it(order, width, halves, n
 
 
 def test_the_generated_micro_kernels_are_the_ones_that_run(monkeypatch):
-    """A table that claims twice its true unit doubles the results."""
+    """A table whose few-row kernel adds its product twice doubles the results."""
     render = source.render_micro_kernels
 
     def doubling(spec, namespace="layer"):
-        return render(spec, f"{namespace}_true") + (
-            f"namespace {namespace} {{ const auto kStages = [] {{"
-            f"auto table = {namespace}_true::kStages; table.unit *= 2; return table; }}(); }}\n"
-        )
+        true = f"{namespace}_true"
+        twice = f"[](const auto& p) {{ {true}::kStages.fused(p); {true}::kStages.fused(p); }}"
+        table = f"[] {{ auto table = {true}::kStages; table.fused = {twice}; return table; }}()"
+        return f"{render(spec, true)}namespace {namespace} {{ const auto kStages = {table}; }}\n"
 
     monkeypatch.setattr(source, "render_micro_kernels", doubling)
     monkeypatch.setattr(source, "stage_name", source.stage_name.__wrapped__)
     monkeypatch.setattr(source, "render_stages", source.render_stages.__wrapped__)
-    layer, x = HandWritten(K, 21), torch.randn(3, K).bfloat16()
-    y = compiled(layer, options={"fx_graph_cache": False})(x)
-    assert_within_rounding(y, 2 * float64_copy(layer)(x.double()))
+    weight, x = QuantizedWeight(*int8_weight(21, K), "int8"), torch.randn(1, K).bfloat16()
+    y = compiled(WoqLinear(weight), options={"fx_graph_cache": False})(x)
+    assert_within_rounding(y, 2 * x.double() @ dequantize(weight).T)
 
 
 def test_the_runtime_s_errors_are_exceptions():

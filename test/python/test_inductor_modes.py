@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import (
+    INDUCTOR_DEFAULTS,
     GatedMlp,
     HandWritten,
     assert_within_rounding,
@@ -206,7 +207,7 @@ class CountCalls(CustomGraphPass):
 def test_enable_and_the_backend_keep_the_user_s_passes(no_grad):
     model, x = GatedMlp(), rows(5)
     CountCalls.calls = 0
-    with config.patch(joint_custom_pre_pass=CountCalls(), post_grad_custom_pre_pass=None):
+    with config.patch({**INDUCTOR_DEFAULTS, "joint_custom_pre_pass": CountCalls()}):
         woqgemm.enable()
         woqgemm.enable()
         assert len(config.joint_custom_pre_pass) == 2

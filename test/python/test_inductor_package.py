@@ -9,7 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import GatedMlp, HandWritten, assert_within_rounding, start_afresh, statuses
+from compiling import (
+    INDUCTOR_DEFAULTS,
+    GatedMlp,
+    HandWritten,
+    assert_within_rounding,
+    start_afresh,
+    statuses,
+)
 from torch import nn
 from torch._inductor import config
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
@@ -27,7 +34,7 @@ COMPILER = [os.environ.get("CXX", "g++"), "-std=c++20", f"-I{TORCH}/include"]
 @pytest.fixture(autouse=True)
 def _enabled():
     start_afresh()
-    with config.patch(joint_custom_pre_pass=None, post_grad_custom_pre_pass=None), torch.no_grad():
+    with config.patch(INDUCTOR_DEFAULTS), torch.no_grad():
         woqgemm.enable()
         yield
 

@@ -64,7 +64,8 @@ def _with_our_passes(options: Mapping[str, Any]) -> dict[str, Any]:
         "joint_custom_pre_pass": TakeLinears(generate=_lowering.fits),
         "post_grad_custom_pre_pass": AfterFreezing(),
     }
-    result = dict(options)
+    # By default a residual would first be fused with the next norm, and so be lost to the store.
+    result = {"epilogue_fusion_first": True, **options}
     for key, our_pass in ours.items():
         hook = options.get(key, getattr(config, key)) or []
         passes = hook if isinstance(hook, list | tuple) else [hook]
@@ -101,5 +102,5 @@ def enable() -> None:
 
     It sets Inductor's configuration, which belongs to the calling thread.
     """
-    for key, passes in _with_our_passes({}).items():
-        setattr(config, key, passes)
+    for key, setting in _with_our_passes({}).items():
+        setattr(config, key, setting)

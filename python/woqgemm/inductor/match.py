@@ -23,6 +23,7 @@ from .nodes import (
     is_tensor,
     known_equal,
     module_path,
+    only_user,
     source,
     value,
 )
@@ -238,21 +239,14 @@ def _per_channel(argument: object, result: Node, n: int, *, scalar: bool) -> Ope
     return None
 
 
-def _only_user(node: Node) -> Node | None:
-    """Exported graphs also read sizes from a value; its replacement has the same ones."""
-    users = [user for user in node.users if user.target not in _READS_METADATA]
-    return users[0] if len(users) == 1 else None
-
-
 _AFTER_MATMUL: dict[object, str] = {aten.mul.Tensor: "scales", aten.add.Tensor: "bias"}
-_READS_METADATA = (aten.sym_size.int, aten.sym_numel.default, aten._assert_tensor_metadata.default)
 
 
 def _absorb_scale_and_bias(linear: Linear, computed: set[Node]) -> None:
     """Takes in `* scales` and `+ bias` after the matmul, so that they precede its one rounding."""
     node, dtype = linear.node, value(linear.node).dtype
     while "bias" not in linear.operands and linear.addend is None:
-        user = _only_user(node)
+        user = only_user(node)
         if user is None or not is_tensor(user) or value(user).dtype is not dtype:
             return
         if value(user).dim() == 0 or not known_equal(value(user).shape[-1], linear.n):

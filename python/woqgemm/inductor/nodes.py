@@ -29,6 +29,8 @@ RESHAPES = frozenset(
     }
 )
 
+_READS_METADATA = (aten.sym_size.int, aten.sym_numel.default, aten._assert_tensor_metadata.default)
+
 # What a new node takes from the one that it replaces: the origin, and the partitioner's tags.
 _INHERITED = (
     "ac_graph_id",
@@ -74,12 +76,18 @@ def is_reshape(node: Node) -> bool:
     return node.target in RESHAPES
 
 
+def only_user(node: Node) -> Node | None:
+    """Exported graphs also read sizes from a value; its replacement has the same ones."""
+    users = [user for user in node.users if user.target not in _READS_METADATA]
+    return users[0] if len(users) == 1 else None
+
+
 def module_path(node: Node) -> str:
     """The name of the module that made `node`, as named_modules() gives it, or else the node's."""
     stack = node.meta.get("nn_module_stack")
     path = str(list(stack.values())[-1][0]) if stack else ""
-    # Dynamo starts a path at a variable. `fn` is its own, for a compiled module of torch.nn.
-    path = re.sub(r"^L\['(self|fn)'\]\.?", "", path)
+    # Dynamo starts a path at a variable: self, or what a wrapper of forward() calls it.
+    path = re.sub(r"^L\[('self'|'fn'|'args'\]\[0)\]\.?", "", path)
     return re.sub(r"^[LG]\['(\w+)'\]", r"\1", path) or node.name
 
 

@@ -20,7 +20,7 @@ from .freezing import undo_packing
 from .match import Linear, find_linears
 from .nodes import value
 from .reporting import Entry, record
-from .rewrite import Rewriter, group_siblings, replace_look_ups
+from .rewrite import Rewriter, group_siblings, keep_residuals_in_stores, replace_look_ups
 
 # Entries that the joint pass made, for each compilation in progress. See reporting.record.
 _unrecorded: weakref.WeakKeyDictionary[object, list[tuple[str, int, Entry]]]
@@ -107,6 +107,7 @@ class AfterFreezing(CustomGraphPass):
 
     def __call__(self, graph: Graph) -> None:
         undo_packing(graph)
+        keep_residuals_in_stores(graph)
         if context := TracingContext.try_get():
             for row in _unrecorded.pop(context, []):
                 record(*row)

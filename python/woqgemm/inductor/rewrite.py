@@ -16,7 +16,18 @@ from .dequantization import Operand
 from .freezing import pack_constant
 from .job import FLOAT_DTYPES, WEIGHT_OPERANDS, Job, Layer, linears, look_up
 from .match import Linear, read_our_operator
-from .nodes import CONVERT, Declined, add, aten, is_reshape, is_tensor, source, value
+from .nodes import (
+    CONVERT,
+    Declined,
+    add,
+    aten,
+    is_reshape,
+    is_tensor,
+    known_equal,
+    only_user,
+    source,
+    value,
+)
 
 # Siblings' results are all alive at once. Six is enough for a block with attention and a gated MLP
 # side by side, and stops every layer's cross-attention from running before the first needs it.
@@ -170,3 +181,30 @@ def replace_look_ups(graph: Graph) -> None:
                 result = add(node, look_up, list(operands.values()), rows, job.encode())
                 node.replace_all_uses_with(result)
                 graph.erase_node(node)
+
+
+def keep_residuals_in_stores(graph: Graph) -> None:
+    """Has Inductor store `residual + linear(x)`, which lets it fuse the sum into our kernel.
+
+    Left alone, it stores the product, and adds the two again in every kernel that reads the sum.
+    """
+    for job in graph.find_nodes(op="call_function", target=linears):
+        for node in job.users:
+            while (user := only_user(node)) is not None and is_tensor(user):
+                if not known_equal(value(user).numel(), value(node).numel()):
+                    break
+                if user.target is aten.add.Tensor and all(
+                    isinstance(term, Node) and is_tensor(term) and _is_like(term, user)
+                    for term in user.args
+                ):
+                    user.meta["inductor_realize_to_strides"] = True
+                    break
+                if not is_reshape(user) and torch.Tag.pointwise not in getattr(
+                    user.target, "tags", ()
+                ):
+                    break
+                node = user
+
+
+def _is_like(a: Node, b: Node) -> bool:
+    return value(a).dtype is value(b).dtype and known_equal(value(a).numel(), value(b).numel())
