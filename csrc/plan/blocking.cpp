@@ -27,14 +27,17 @@ void block_for_tiles(const Problem& problem, const Machine& machine, Plan& plan)
   plan.mc = static_cast<int32_t>(even_part(plan.m_chunk, 512, engine.mr));
   const int64_t quarter = machine.l2_bytes / 4;
 
-  // Vertically, all of A passes for each B tile, so it should be in L2. Past that, the horizontal
-  // order reads it once for each Nc columns, and has the time to prefetch it.
-  const bool vertical = plan.mc <= 2 * engine.mr || plan.mc * row_bytes <= 2 * quarter;
-  plan.order = vertical ? kernel::LoopOrder::kVertical : kernel::LoopOrder::kHorizontal;
-  // The thirds of L1 for Kc x 32 operands. Horizontally, two hold the row block. Vertically, each B
-  // buffer has one and A the other; with few passes, codes and both buffers are all live at once.
+  // The vertical order's two B buffers take a third of L1. They stay there only if the rest holds
+  // all that passes between two uses of one: a tile's codes, and Mc rows of A and of C. With more
+  // rows, the horizontal order keeps one row block in two thirds of L1 instead.
   const int64_t third = machine.l1_bytes / 3 / (engine.nr * engine.value_bytes);
-  const int64_t most_kc = !vertical ? 2 * third : plan.mc <= 2 * engine.mr ? third / 2 : third;
+  const int64_t short_kc = std::max<int64_t>(third / 2 / kMaxBlock, 1) * kMaxBlock;
+  const int64_t live_bytes =
+      short_kc * ((2 * engine.nr + plan.mc) * engine.value_bytes + engine.nr) +
+      int64_t{4} * plan.mc * engine.nr;
+  const bool vertical = plan.mc <= engine.mr || live_bytes <= machine.l1_bytes;
+  plan.order = vertical ? kernel::LoopOrder::kVertical : kernel::LoopOrder::kHorizontal;
+  const int64_t most_kc = vertical ? short_kc : 2 * third;
   plan.kc = static_cast<int32_t>(even_part(plan.numerics.segment, most_kc, kMaxBlock));
   const int64_t most_nc = std::min<int64_t>(quarter / (int64_t{4} * plan.mc), vertical ? 128 : 512);
   plan.nc = static_cast<int32_t>(even_part(problem.n, most_nc, engine.nr));

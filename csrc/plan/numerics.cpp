@@ -80,10 +80,11 @@ int block_for(const Problem& problem, const Engine& engine) {
 double cycles_to_dequantize(const Problem& problem, Arithmetic arithmetic) {
   const FormatInfo& format = kFormats[static_cast<int>(problem.format)];
   if (arithmetic == Arithmetic::kInt8) return 20;
-  if (arithmetic == Arithmetic::kFoldedBf16)
-    return format.e8m0_scales ? 32 : problem.has_zeros ? 104 : 88;
-  if (problem.has_zeros) return format.bits == 8 ? 88 : 64;
-  return format.bits == 8 ? 40 : 20;
+  if (arithmetic == Arithmetic::kFoldedBf16) {
+    return format.e8m0_scales ? 40 : problem.has_zeros ? 96 : 80;
+  }
+  if (format.bits == 8) return problem.has_zeros ? 72 : 40;
+  return problem.has_zeros ? 34 : 22;
 }
 
 // The cycles that m rows take with 128 x 32 weights. Only the ranking of the engines rests on it.

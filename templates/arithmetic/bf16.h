@@ -9,13 +9,24 @@ struct Arithmetic {
   static constexpr int32_t kOrderOf8BitCodes[8] = {0, 2, 1, 3, 4, 6, 5, 7};
   static constexpr int32_t kOrderOf4BitCodes[8] = {0, 4, 1, 5, 2, 6, 3, 7};
 
+  // Of values that bf16 holds.
+  static WOQ_INLINE VU exact_pairs(VF first, VF second) {
+    return upper_halves(as<VU>(first), as<VU>(second));
+  }
+
+  // The nearest bf16 to finite values, in half the operations of vcvtne2ps2bf16 and an interleave.
+  // Ties go away from zero in the first and toward it in the second, so sums have no bias.
+  static WOQ_INLINE VU rounded_pairs(VF first, VF second) {
+    return upper_halves(as<VU>(first) + 0x8000U, as<VU>(second) + 0x7FFFU);
+  }
+
   template <typename Codes>
   static WOQ_INLINE Vector decode(VU word, int i) {
     if constexpr (Codes::kPerWord == 8) {
       return as<Vector>(look_up_halves(Codes::kBf16Values, word >> (4 * i)));
     } else {
       static_assert(Codes::kBf16Unit == Codes::kFp32Unit);
-      return as<Vector>(exact_bf16_pairs(Codes::fp32(word, i), Codes::fp32(word, i + 2)));
+      return as<Vector>(exact_pairs(Codes::fp32(word, i), Codes::fp32(word, i + 2)));
     }
   }
 

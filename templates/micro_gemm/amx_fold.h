@@ -16,9 +16,8 @@ bool can_fold(const Product& p, int panel) {
   const GroupTile& groups = p.b.groups;
   const bool has_offsets = kTakesOffsets && groups.offsets != nullptr;
   if (kPowersOfTwo && has_offsets) return false;
-  const int span = groups.span_stride == 0 ? p.depth : block_of(p) << groups.shift;
   VI unfit{};
-  for (int k = 0; k < p.depth; k += span) {
+  for (int k = 0; k < p.depth; k += parameter_span(p)) {
     const int64_t at = parameters_at(p, panel, k);
     const VI scale = load<VI>(groups.scales + at);
     unfit |= out_of_range(scale);

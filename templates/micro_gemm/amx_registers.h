@@ -26,6 +26,11 @@ WOQ_INLINE int64_t parameters_at(const Product& p, int panel, int k) {
   return group_index(p.b.groups, panel, k >> __builtin_ctz(block_of(p)));
 }
 
+// The k over which they stay the same.
+WOQ_INLINE int parameter_span(const Product& p) {
+  return p.b.groups.span_stride == 0 ? p.depth : block_of(p) << p.b.groups.shift;
+}
+
 // What ldtilecfg reads.
 struct alignas(kLineBytes) TileConfig {
   uint8_t palette;

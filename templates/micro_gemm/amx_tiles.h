@@ -23,10 +23,12 @@ class TileLoops {
   // The next tile's slices are owed in these fractions.
   static constexpr int kSlice = 1 << 12;
 
-  // Rows of A to fetch into L2 during a pass, a line of each with each step.
+  // What each step of a pass fetches into L2, for a later pass.
   struct Lookahead {
-    int64_t bytes = 0;  // from the line that the step reads in its first row
-    int rows = 0;
+    int64_t a_bytes = 0;     // from the first line of A that the step reads
+    int64_t code_bytes = 0;  // from the product's codes
+    int a_rows = 0;
+    int code_lines = 0;  // of each panel
   };
 
   // B tiles go down K, as the codes lie in memory, through two buffers in L1. Each serves every row
@@ -37,7 +39,7 @@ class TileLoops {
       if (tile.panel + kNrPanels < p_.panels) return {tile.panel + kNrPanels, 0};
       return {0, p_.depth};
     };
-    const int passes = (p_.rows + kMr - 1) / kMr;
+    const int passes = divided_up(p_.rows, kMr);
     begin_next({0, 0}, after, 0, passes);
     int slot = 0;
     for (Place tile{0, 0}; tile.k < p_.depth; tile = after(tile), slot ^= 1) {
@@ -48,31 +50,55 @@ class TileLoops {
   }
 
   // A row block of A stays in L1 while the B tiles of Kc x Nc stream past. The first row block
-  // dequantizes them, and the others find them in L2. A comes from further away, so each pass
-  // fetches its share of the next row block.
+  // dequantizes them, and the others find them in L2.
   void multiply_horizontally() {
     const auto after = [this](Place tile) -> Place {
       if (tile.panel + kNrPanels < p_.panels) return {tile.panel + kNrPanels, tile.k};
       return {0, smaller(tile.k + p_.kc, p_.depth)};
     };
-    const int slots = (p_.panels + kNrPanels - 1) / kNrPanels;
-    const int share = (kMr + slots - 1) / slots;
     for (int k = 0; k < p_.depth; k += p_.kc) {
       begin_next({0, k}, after, 0, 1);
       for (int row = 0; row < p_.rows; row += kMr) {
-        const int64_t to_next_rows =
-            row + kMr < p_.rows ? kMr * p_.a.lda : int64_t{p_.kc} * kValueBytes - row * p_.a.lda;
         for (int panel = 0, slot = 0; panel < p_.panels; panel += kNrPanels, ++slot) {
+          const Place tile{panel, k};
           if (row == 0) {
             dequantize_b_tile<Operands>(p_, next_);
-            if (panel + kNrPanels < p_.panels) begin_next(after({panel, k}), after, slot + 1, 1);
+            if (panel + kNrPanels < p_.panels) begin_next(after(tile), after, slot + 1, 1);
           }
-          multiply_pass(row, {panel, k}, buffer(slot),
-                        {to_next_rows + slot * p_.a.lda * share, share});
+          multiply_pass(row, tile, buffer(slot), horizontal_lookahead(row, tile));
         }
       }
     }
   }
+
+  // A pass is too short to bring its own operands from memory. So the passes of a row block share
+  // the fetching of the next row block, and the later passes over a B tile that of the codes below.
+  Lookahead horizontal_lookahead(int row, Place tile) const {
+    constexpr int kPerWord = Operands::Format::kPerWord;
+    const int64_t lda = p_.a.lda;
+    const int depth = smaller(p_.kc, p_.depth - tile.k);
+    Lookahead ahead;
+    ahead.a_rows = divided_up(kMr, divided_up(p_.panels, kNrPanels));
+    ahead.a_bytes = row + kMr < p_.rows ? kMr * lda : int64_t{depth} * kValueBytes - row * lda;
+    ahead.a_bytes += tile.panel / kNrPanels * lda * ahead.a_rows;
+    if (row == 0) return ahead;
+    const int step_lines = step_depth(block_of(p_)) / kPerWord;
+    const int lines = divided_up(step_lines, divided_up(p_.rows, kMr) - 1);
+    const int fetched = (row / kMr - 1) * depth * lines / step_lines;
+    ahead.code_lines = fetched < depth ? lines : 0;
+    ahead.code_bytes = offset_of(p_.b, {tile.panel, tile.k + depth + fetched}, kPerWord);
+    return ahead;
+  }
+
+  WOQ_INLINE void prefetch(Lookahead& ahead, const std::byte* a) const {
+    for (int r = 0; r < ahead.a_rows; ++r) prefetch_to_l2(a, ahead.a_bytes + r * p_.a.lda);
+    for (int line = 0; line < ahead.code_lines; ++line, ahead.code_bytes += 4 * p_.b.ldb) {
+      prefetch_to_l2(p_.b.codes, ahead.code_bytes);
+      prefetch_to_l2(p_.b.codes, ahead.code_bytes + 4 * p_.b.panel_stride);
+    }
+  }
+
+  static int divided_up(int a, int b) { return (a + b - 1) / b; }
 
   std::byte* buffer(int slot) const { return p_.buffer + int64_t{slot} * p_.kc * kBufferBytesPerK; }
 
@@ -80,7 +106,7 @@ class TileLoops {
   template <typename After>
   void begin_next(Place tile, After after, int slot, int passes) {
     next_ = begin_b_tile<Operands>(p_, tile, after(tile), buffer(slot));
-    pace_ = (kSlice * step_depth(block_of(p_)) / (2 * kStep) + passes - 1) / passes;
+    pace_ = divided_up(kSlice * step_depth(block_of(p_)) / (2 * kStep), passes);
     owed_ = 0;
   }
 
@@ -142,9 +168,7 @@ class TileLoops {
       WOQ_NO_UNROLL
       for (; k < stop; k += step, b += step * kBufferBytesPerK) {
         multiply_step(shape, streams_a, a + k * kValueBytes, lda, b);
-        for (int r = 0; r < ahead.rows; ++r) {
-          prefetch_to_l2(a + k * kValueBytes, ahead.bytes + r * lda);
-        }
+        prefetch(ahead, a + k * kValueBytes);
         if constexpr (!Operands::kScaled) scale_rows(p_, pending_, rows_per_step);
       }
       if (stop != run_end) {

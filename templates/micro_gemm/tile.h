@@ -34,8 +34,10 @@ template <int kRows, int kVectors, typename Source>
 WOQ_INLINE void accumulate_step(Vector (&sums)[kRows][kVectors], const Rows<kRows>& a,
                                 Source& source) {
   constexpr int kOperands = Source::kPerWord / Arithmetic::kPerLane;
+  // CPUs with AVX-VNNI have a third load port, so they can spend broadcasts to save registers.
+  constexpr bool kCrowded = kVnni && Source::kPerWord == 8 && 2 * kRows * kVectors >= kRegisters;
   // Vectors decoded together share each broadcast of x. A lone row keeps its broadcasts instead.
-  constexpr int kTogether = kRows == 1                         ? 1
+  constexpr int kTogether = kRows == 1 || kCrowded             ? 1
                             : kVectors % (kRegisters / 8) == 0 ? kRegisters / 8
                                                                : kVectors;
   const auto b = source.template next_step<kVectors / kPanelVectors>();
@@ -44,7 +46,7 @@ WOQ_INLINE void accumulate_step(Vector (&sums)[kRows][kVectors], const Rows<kRow
     WOQ_UNROLL
     for (int first = 0; first < kVectors; first += kTogether) {
       // Where broadcasts do not fit in registers, loading them again beats spilling them.
-      if (kRows * kOperands > 4) asm volatile("" : : : "memory");
+      if (kCrowded || kRows * kOperands > 4) asm volatile("" : : : "memory");
       VU words[kTogether];
       WOQ_UNROLL
       for (int v = 0; v < kTogether; ++v) words[v] = b.word(line, first + v);

@@ -125,7 +125,7 @@ _NIBBLES = ("int4", "mxfp4")
 
 def _avx512(isa: Isa, arithmetic: Arithmetic, formats: tuple[str, ...], speed: int) -> Engine:
     """8 x 2 accumulators take 10 loads for 16 multiplies; a wider fp32 buffer would fill L1."""
-    engine = Engine(isa, arithmetic, formats, speed, 8, 32, (4, 4, 4, 4), 8)
+    engine = Engine(isa, arithmetic, formats, speed, 8, 32, (4, 4, 2, 2), 8)
     return replace(engine, max_block=32) if arithmetic is INT8 else engine
 
 
@@ -144,7 +144,7 @@ ENGINES = (
     # An ISA has no row for an arithmetic that it does no faster than the ISA which it extends.
     Engine(_AVX_VNNI, INT16, _INTEGER, 29, 6, 16, (4, 2, 1, 1), 8),
     Engine(_AVX_VNNI, INT8, _INTEGER, 44, 6, 16, (4, 2, 1, 1), 8, max_block=32),
-    replace(_avx512(_AVX512, FP32, _ALL, 29), register_rows=4),
+    replace(_avx512(_AVX512, FP32, _ALL, 29), register_panels=(4, 2, 2, 2), register_rows=4),
     _avx512(_AVX512, INT16, _INTEGER, 30),
     _avx512(_AVX512, INT8, _NIBBLES, 46),
     _avx512(_AVX512_VNNI, INT16, _INTEGER, 58),
