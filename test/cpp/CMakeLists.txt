@@ -27,7 +27,8 @@ if(CMAKE_CROSSCOMPILING)
 endif()
 
 find_package(GTest REQUIRED)
-add_library(woq_test_suites OBJECT suite.cpp cases_test.cpp errors_test.cpp micro_kernel_test.cpp
+add_library(woq_test_suites OBJECT suite.cpp bf16_test.cpp cases_test.cpp
+  errors_test.cpp micro_kernel_test.cpp
   numerics_test.cpp packing_test.cpp planner_test.cpp process_test.cpp quantize_test.cpp
   topology_test.cpp tuning_test.cpp)
 target_compile_options(woq_test_suites PRIVATE -O1)
@@ -52,6 +53,12 @@ endif()
 
 # The tests ask for more threads than there may be CPUs.
 set_tests_properties(conformance suites PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
+
+# Another sanitizer could not share a program with the model's.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64" AND WOQ_LAST_ISA STREQUAL "amx"
+    AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+  add_subdirectory(../emulation/model model)
+endif()
 
 add_test(NAME installed_package COMMAND ${CMAKE_COMMAND}
   -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}

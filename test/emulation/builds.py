@@ -43,6 +43,16 @@ def static_conformance(folder=BUILD, *options):
     return folder / "test/cpp/conformance_static"
 
 
+def link_static(program, *inputs):
+    """Sources and objects, then the tests' support and the release library, as one program."""
+    static_conformance()
+    support = sorted(BUILD.glob("test/cpp/CMakeFiles/woq_test_support.dir/support/*.o"))
+    folders = [ROOT / "test/cpp", ROOT / "csrc", ROOT / "csrc/include", ROOT / "templates"]
+    flags = ["-std=c++17", "-O2", "-fopenmp", "-static", *(f"-I{folder}" for folder in folders)]
+    output_of("c++", *flags, *inputs, *support, BUILD / "libwoq_core.a", "-o", program)
+    return program
+
+
 def usable_isas(output):
     return re.findall(r"(?m)^(\w+): yes", output)
 

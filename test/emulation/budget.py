@@ -1,0 +1,188 @@
+"""Prints the tables of docs/engines.md: each inner loop's instructions, and what they predict.
+
+The counts are from the release object code. The cycles are a model of one Sapphire Rapids core, fed
+with published throughputs, on a 4096 x 4096 layer. Nothing here is a measurement.
+"""
+
+import math
+import re
+from typing import NamedTuple
+
+from builds import engine_object, x86_engines
+from disassembly import MULTIPLIES, functions_of
+
+N = K = 4096
+MEMORY_BYTES = 4  # a cycle: 10 GB/s at 2.5 GHz, which is more than a core gets of a busy socket
+L2_BYTES = 48
+ISSUE_WIDTH = 6
+OPERATIONS = {"vpermw": 2, "vpmulld": 2}  # the others are one each
+ROWS = (1, 4, 8, 16, 32, 64, 256, 512)
+LAYERS = {"int8": (8, 0), "int4": (4, 128), "mxfp4": (4, 32), "nf4": (4, 64)}  # bits, group size
+
+
+class Counts(NamedTuple):
+    instructions: int
+    multiplies: int
+    others: int  # operations for the vector ports
+    loads: int
+    stores: int
+    wide: bool
+
+    @classmethod
+    def of(cls, loop):
+        vectors = [i for i in loop if re.search("%[yz]mm", i.operands)]
+        stores = [i for i in vectors if i.name.startswith("vmov") and i.operands.endswith(")")]
+        loads = [i for i in vectors if "(" in i.operands and i not in stores]
+        moves = [i for i in vectors if i.name.startswith("vmov") and "{" not in i.operands]
+        moves += [i for i in loads if "broadcast" in i.name]
+        operations = sum(OPERATIONS.get(i.name, 1) for i in vectors if i not in moves)
+        multiplies = sum(1 for i in loop if MULTIPLIES.match(i.name))
+        wide = any("zmm" in i.operands for i in vectors)
+        return cls(len(loop), multiplies, operations - multiplies, len(loads), len(stores), wide)
+
+    @property
+    def ports(self):
+        return 2 if self.wide else 3
+
+    @property
+    def cycles(self):
+        vector = max((self.multiplies + self.others) / self.ports, self.multiplies / 2)
+        return max(vector, self.loads / self.ports, self.stores, self.instructions / ISSUE_WIDTH)
+
+
+def loop_of(functions, name, holding):
+    function = next(f for f in functions if re.search(name, f.name) and ".cold" not in f.name)
+    return Counts.of(min(function.loops_around(re.compile(holding)), key=len))
+
+
+def memory_cycles(bits, group):
+    """For 128 x 32 weights, with 16-bit scales. The other times are for as many."""
+    return 128 * 32 * (bits / 8 + (2 / group if group else 0)) / MEMORY_BYTES
+
+
+def runtime_cycles(m, segment):
+    """Converting x, adding up the segments and storing y, at half a cycle for each value."""
+    return 0.5 * m * 128 * 32 * (1 / N + 1 / segment)
+
+
+def efficiency(m, cycles, memory, peak):
+    """Of memory bandwidth up to 16 rows, and of the multiplier's peak above."""
+    return f"{(memory if m <= 16 else m * 128 * 32 / peak) / max(cycles, memory):.0%}"
+
+
+def vector_row(engine, functions, format):
+    bits, group = LAYERS[format]
+    arithmetic = engine.rpartition("_")[2]
+    block = min(group or 128, 32 if arithmetic == "int8" else 128)
+
+    def tile(rows, source):
+        """The widest tile of these rows: its loop, its panels, and its cycles for 128 x 32."""
+        shapes = (re.search(rf"multiply_tile<{rows}, (\d+), .*{source}", f.name) for f in functions)
+        panels = max(int(shape[1]) for shape in shapes if shape)
+        loop = loop_of(functions, rf"multiply_tile<{rows}, {panels}, .*{source}", MULTIPLIES)
+        # Each accumulator is started, converted, multiplied and added once a block.
+        scaling = rows * panels * (1 if loop.wide else 2) * 4 / loop.ports
+        return loop, panels, (8 * loop.cycles + 128 / block * scaling) * 2 / panels
+
+    codes = f"::{format}::CodeSource<false, true>"
+    mr = max(int(s[1]) for f in functions if (s := re.search(r"multiply_tile<(\d+)", f.name)))
+    one, panels, _ = tile(1, codes)
+    many, buffer_panels, many_cycles = tile(mr, "BufferSource")
+    decode = loop_of(functions, f"::{format}::dequantize_b_tile", "vmov").cycles * 8 * 2
+    peak = mr * buffer_panels * 16 * 16 / (many.multiplies / 2)
+    if arithmetic != "fp32" and "vnni" not in engine and "bf16" not in engine:
+        peak = mr * buffer_panels * 16 * 16 / (2 * many.multiplies / many.ports)  # each has an add
+    cells = []
+    for m in ROWS:
+        cycles = tile(m, codes)[2] if m <= 4 else decode + m / mr * many_cycles
+        cycles += runtime_cycles(m, 1024)
+        cells.append(efficiency(m, cycles, memory_cycles(bits, group), peak))
+    loops = [f"{c.multiplies} + {c.others}, {c.loads}: {c.cycles:.0f}" for c in (one, many)]
+    return [engine, format, f"1 x {16 * panels}: {loops[0]}", loops[1], f"{peak:.0f}", *cells]
+
+
+def overlapped(a, b):
+    return max(a, b) + min(a, b) / 4
+
+
+def tile_cycles(m, step, run, slice_cycles, row_cycles, value_bytes, memory):
+    """Under the planner's blocking for 48 KiB of L1 and 2 MiB of L2. `run` is 0 for all of K."""
+    passes, accumulators = math.ceil(m / 32), 2 * math.ceil(m / 16)
+    vertical = m <= 64
+    kc = (256 if vertical else 1024) // value_bytes
+    stops = 128 / (run or (2048 if passes == 1 else kc))
+    # At a stop the multiplier drains, and waits for the stores, and for the loads if there are any.
+    idle = stops * (16 * accumulators + passes * (52 if run else 52 + 45))
+    tiles = accumulators * 128 / step * 16 + idle
+    streamed = (accumulators / 2 if vertical else 2 * passes) * 16 * 128 * value_bytes
+    tiles = max(tiles, (streamed + 128 / kc * accumulators * 2048 * (passes > 1)) / L2_BYTES)
+    scaling = m * row_cycles * 128 / (run or 2048)
+    if vertical:
+        return overlapped(tiles, 8 * slice_cycles + scaling)
+    first = overlapped(tiles / passes, 8 * slice_cycles + scaling / passes)
+    cold = max(memory - first, 0) * kc / K  # nothing prefetches a task's first Kc
+    return first + cold + overlapped(tiles, scaling) * (passes - 1) / passes
+
+
+def tile_row(engine, functions, format, group, operands):
+    value_bytes = 1 if engine == "amx_int8" else 2
+    name = rf"dequantize_b_tile<\S*{operands}Operands<\S*::{format}::Codes(, false)?>"
+    piece = loop_of(functions, name, "vmovdqa")
+    row_cycles = 3 if value_bytes == 1 else 2  # (convert,) multiply and add, for two panels
+    run = 0 if "folded" in engine else group or (128 if value_bytes == 1 else 0)
+    step = min(group or 128, 64 // value_bytes)
+    memory = memory_cycles(LAYERS[format][0], group)
+    cells = []
+    for m in ROWS[2:]:
+        cycles = tile_cycles(m, step, run, piece.cycles, row_cycles, value_bytes, memory)
+        cells.append(efficiency(m, cycles + runtime_cycles(m, 2048), memory, 1024 / value_bytes))
+    layer = format + (f", groups of {group}" if group else "")
+    layer += ", zeros" * (operands == "LookedUp")
+    per_tile = 16 / piece.stores
+    budget = f"{(piece.multiplies + piece.others) * per_tile:.0f}: {piece.cycles * per_tile:.0f}"
+    return [engine, layer, budget, *cells]
+
+
+TILE_LAYERS = (
+    ("amx_bf16", "int8", 0, "Plain"),
+    ("amx_bf16", "int8", 128, "Plain"),
+    ("amx_bf16", "int4", 128, "Plain"),
+    ("amx_bf16", "int4", 128, "LookedUp"),
+    ("amx_bf16", "int4", 32, "Plain"),
+    ("amx_bf16", "nf4", 64, "Plain"),
+    ("amx_folded_bf16", "int4", 128, "Folded"),
+    ("amx_folded_bf16", "int4", 32, "Folded"),
+    ("amx_folded_bf16", "nf4", 64, "Folded"),
+    ("amx_folded_bf16", "mxfp4", 32, "Shifted"),
+    ("amx_int8", "int8", 0, "Plain"),
+    ("amx_int8", "int4", 128, "Plain"),
+    ("amx_int8", "mxfp4", 32, "Plain"),
+)
+
+
+def print_table(head, rows):
+    for cells in (head, ["---"] * len(head), *rows):
+        print(f"| {' | '.join(cells)} |")
+    print()
+
+
+def main():
+    engines = [name for name, isa in x86_engines().items() if isa not in ("portable", "avx2")]
+    code = {engine: functions_of(engine_object(engine)) for engine in engines}
+    print_table(
+        ["Engine", "Weight", "Dequantize", *(f"M = {m}" for m in ROWS[2:])],
+        [tile_row(engine, code[engine], *layer) for engine, *layer in TILE_LAYERS],
+    )
+    print_table(
+        ["Engine", "Weight", "One row", "Mr x Nr", "Peak", *(f"M = {m}" for m in ROWS)],
+        [
+            vector_row(engine, code[engine], format)
+            for engine in engines
+            for format in ("int8", "int4")
+            if "amx" not in engine and any(f"::{format}::" in f.name for f in code[engine])
+        ],
+    )
+
+
+if __name__ == "__main__":
+    main()
