@@ -48,6 +48,7 @@ def link_static(program, *inputs):
     static_conformance()
     support = sorted(BUILD.glob("test/cpp/CMakeFiles/woq_test_support.dir/support/*.o"))
     folders = [ROOT / "test/cpp", ROOT / "csrc", ROOT / "csrc/include", ROOT / "templates"]
+    folders.append(BUILD / "generated")
     flags = ["-std=c++17", "-O2", "-fopenmp", "-static", *(f"-I{folder}" for folder in folders)]
     output_of("c++", *flags, *inputs, *support, BUILD / "libwoq_core.a", "-o", program)
     return program
