@@ -5,7 +5,7 @@ import functools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -116,12 +116,11 @@ def _look_up(operands: Sequence[Tensor], rows: Tensor | None, spec: str) -> Tens
     job = decode(spec)
     [(layer, weight)] = job.split(operands)
     layout, dtype = (job.format, job.group_size, job.k), getattr(torch, job.out_dtype)
-    result: Tensor
     if "packed" in weight:
         result = ops.dequantize_packed(weight["packed"], *layout, layer.n, rows, dtype)
     else:
         result = ops.dequantize(*map(weight.get, WEIGHT_OPERANDS), *layout, rows, dtype)
-    return result
+    return cast(Tensor, result)
 
 
 def _look_up_fake(operands: Sequence[Tensor], rows: Tensor | None, spec: str) -> Tensor:
