@@ -30,9 +30,7 @@ def with_planted_fault(folder):
     source = (BUILD / "generated/amx_bf16.cpp").read_text()
     honest = '"ldtilecfg (%0)" : : "r"(config) : "memory"'
     assert source.count(honest) == 1
-    faulty = source.replace(
-        honest, '"ldtilecfg %0" : : "m"(*static_cast<const char(*)[8]>(config))'
-    )
+    faulty = '"ldtilecfg %0" : : "m"(*static_cast<const char(*)[8]>(config))'
     (folder / "planted.cpp").write_text(source.replace(honest, faulty))
     flags = re.search(r"Compile with: (.*)", source)[1].split()
     main = BUILD / "test/cpp/CMakeFiles/woq_conformance_main.dir/conformance.cpp.o"
