@@ -43,12 +43,6 @@ WOQ_INLINE VU look_up_bytes(const int8_t* table, VU index) {
   return as<VU>(_mm256_shuffle_epi8(_mm256_setr_epi64x(low, high, low, high), raw(index)));
 }
 
-WOQ_INLINE VF look_up_floats(const float* table, VU index) {
-  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load<VF>(table), raw(index)),
-                          _mm256_permutevar8x32_ps(load<VF>(table + 8), raw(index)),
-                          as<VF>(index << 28));
-}
-
 // Lane i gets lane index[i].
 WOQ_INLINE VI permute_lanes(VI v, VI index) {
   return as<VI>(_mm256_permutevar8x32_epi32(as<__m256i>(v), as<__m256i>(index)));

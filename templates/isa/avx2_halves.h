@@ -1,4 +1,4 @@
-// Shuffles of 128-bit halves, for the kernels that read a weight in place.
+// Shuffles of and within 128-bit halves, for AVX2 alone.
 
 WOQ_INLINE VU load_halves(const std::byte* low, const std::byte* high) {
   return as<VU>(_mm256_setr_m128i(load<__m128i>(low), load<__m128i>(high)));
@@ -36,4 +36,11 @@ template <int kBytes>
 WOQ_INLINE VU zip_and_add(VU a, VU b) {
   const Zipped zipped = zip<kBytes>(a, b);
   return zipped.low + zipped.high;
+}
+
+// Within each half, byte j of lane i becomes byte i of lane j.
+WOQ_INLINE VU transpose_bytes(VU v) {
+  constexpr int8_t kOrder[16] = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  const __m256i order = _mm256_broadcastsi128_si256(load<__m128i>(kOrder));
+  return as<VU>(_mm256_shuffle_epi8(raw(v), order));
 }

@@ -58,6 +58,7 @@ WOQ_INLINE int32_t largest_lane(VI v) {
 template <typename Narrow>
 WOQ_INLINE VI load_widened(const std::byte* from) {
   VI out{};
+  // NOLINTNEXTLINE(bugprone-signed-char-misuse): the sign is meant to be extended
   for (int i = 0; i < kLanes; ++i) out[i] = load<Narrow>(from + i * sizeof(Narrow));
   return out;
 }

@@ -1,6 +1,7 @@
 """The weight formats. Each has a row here and a file in templates/dequant/."""
 
 import struct
+import struct
 from dataclasses import dataclass
 
 
@@ -18,6 +19,12 @@ class Format:
     @property
     def table_name(self) -> str:
         return f"k{self.name.capitalize()}Stages"
+
+    @property
+    def byte_planes(self) -> list[tuple[int, ...]]:
+        """Byte 0 of each fp32 value, signed, then byte 1, and so on."""
+        raw = struct.unpack("64b", struct.pack("<16f", *self.values))
+        return [raw[byte::4] for byte in range(4)]
 
     @property
     def doubled_values(self) -> list[int]:
