@@ -4,7 +4,9 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 # What the generator's sources.cmake calls for each file, with the flags of its instruction set.
 macro(woq_add_generated name)
   list(APPEND sources ${directory}/${name})
-  set_source_files_properties(${directory}/${name} PROPERTIES COMPILE_OPTIONS "${ARGN}")
+  # A rendered unit holds whole headers, of which it uses a part.
+  set(options ${ARGN} "$<$<CXX_COMPILER_ID:Clang>:-Wno-unused-function$<SEMICOLON>-Wno-unused-const-variable>")
+  set_source_files_properties(${directory}/${name} PROPERTIES COMPILE_OPTIONS "${options}")
 endmacro()
 
 # Writes the kernels to `directory` and their paths to `result`. More arguments go to the generator.
