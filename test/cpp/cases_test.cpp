@@ -1,4 +1,5 @@
 // Small inputs on which quantized linears are known to go wrong: shapes, strides and values.
+#include <array>
 #include <cstdlib>
 #include <memory>
 
@@ -162,6 +163,30 @@ TEST_P(Strides, CodesMayBeTransposedOrSliced) {
   expect_no_effect([](Spec& spec) { spec.weight.codes.transposed = true; });
   expect_no_effect([](Spec& spec) { spec.weight.codes.padding = 200; });
   expect_no_effect([](Spec& spec) { spec.weight.codes.step = 2; });
+}
+
+// Whole panels and whole vectors of k, which the kernels for few rows read without packing.
+TEST_P(Strides, FewRowsInPlaceGiveThePackedBitsWhateverScratchHeld) {
+  Call litter(shaped(40, 1, 512));
+  const std::array<int64_t, 3> shapes[] = {{1, 448, 0}, {2, 224, 0},  {3, 192, 32},  {4, 128, 64},
+                                           {4, 320, 0}, {3, 256, 16}, {2, 1088, 128}};
+  for (const auto& [m, k, group_size] : shapes) {
+    for (const Format format : {Format::kInt8, Format::kInt4, Format::kMxfp4}) {
+      Spec packed = shaped(m, 53, k);
+      packed.weight.format = format;
+      packed.weight.group_size = format == Format::kMxfp4 ? 32 : group_size;
+      packed.precision = Precision::kInt16;
+      packed.x_values = Values::kOutliers;
+      packed.y_dtype = DType::kFloat32;
+      for (const bool transposed : {false, true}) {
+        Spec in_place = packed;
+        in_place.packed = false;
+        in_place.weight.codes.transposed = transposed;
+        expect_right(litter);
+        expect_same_bits(in_place, packed);
+      }
+    }
+  }
 }
 
 TEST_P(Strides, EveryStrideMayBeNegative) {

@@ -34,6 +34,32 @@ Problem problem(int64_t m, int64_t n, int64_t k, int threads) {
   return problem;
 }
 
+TEST(Plans, BatchInvariancePinsTheEngineThatMWouldChange) {
+  Machine xeon = described(4);
+  xeon.isas = 2 * bit_of(Isa::kAmx) - 1;
+  const auto engine = [&](int64_t m, bool invariant) {
+    Problem asked = problem(m, 4096, 4096, 4);
+    asked.batch_invariant = invariant;
+    return make_plan(asked, xeon).numerics.engine;
+  };
+  ASSERT_NE(engine(1, false), engine(512, false));
+  for (const int64_t m : {1, 4, 5, 33}) EXPECT_EQ(engine(m, true), engine(512, true)) << m;
+}
+
+TEST(Plans, TheDequantizedTileLeavesHalfOfL1ToX) {
+  for (const int64_t l1_kib : {16, 32, 48}) {
+    for (const Precision precision : {Precision::kAuto, Precision::kExact}) {
+      Machine machine = described(1);
+      machine.l1_bytes = l1_kib << 10;
+      Problem asked = problem(64, 4096, 14336, 1);
+      asked.precision = precision;
+      const Plan plan = make_plan(asked, machine);
+      const Engine& engine = *plan.numerics.engine;
+      EXPECT_LE(2 * plan.kc * engine.nr * engine.value_bytes, machine.l1_bytes) << l1_kib;
+    }
+  }
+}
+
 TEST(Remap, IsABijectionForEveryTileCount) {
   for (int64_t tiles = 1; tiles <= 300; ++tiles) {
     for (const int domains : {1, 2, 3, 8, 12}) {
