@@ -1,7 +1,6 @@
 """The weight formats. Each has a row here and a file in templates/dequant/."""
 
 import struct
-import struct
 from dataclasses import dataclass
 
 
