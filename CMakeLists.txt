@@ -25,7 +25,8 @@ include(cmake/generate_kernels.cmake)
 
 woq_generate_kernels(${PROJECT_BINARY_DIR}/generated WOQ_GENERATED_SOURCES
   --last-isa ${WOQ_LAST_ISA})
-file(GLOB WOQ_SOURCES CONFIGURE_DEPENDS csrc/weight/*.cpp csrc/plan/*.cpp csrc/runtime/*.cpp)
+file(GLOB WOQ_SOURCES CONFIGURE_DEPENDS
+  csrc/base/*.cpp csrc/plan/*.cpp csrc/host/*.cpp csrc/weight/*.cpp csrc/runtime/*.cpp)
 
 # The whole library with its internal headers, for the operators, tests and AOTInductor packages.
 add_library(woq_core STATIC ${WOQ_SOURCES} ${WOQ_GENERATED_SOURCES})
@@ -57,14 +58,12 @@ install(FILES ${PROJECT_BINARY_DIR}/woqgemmConfigVersion.cmake
 
 if(WOQ_BUILD_TORCH)
   add_subdirectory(csrc/torch)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/benchmarks/probes/CMakeLists.txt)
-    add_subdirectory(benchmarks/probes)
-  endif()
+  add_subdirectory(benchmarks/probes)
 endif()
 if(WOQ_BUILD_TESTS)
   enable_testing()
   add_subdirectory(test/cpp)
 endif()
-if(WOQ_BUILD_BENCHMARKS AND EXISTS ${PROJECT_SOURCE_DIR}/benchmarks/CMakeLists.txt)
+if(WOQ_BUILD_BENCHMARKS)
   add_subdirectory(benchmarks)
 endif()

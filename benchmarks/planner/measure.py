@@ -9,9 +9,10 @@ from pathlib import Path
 
 import torch
 
-from woqgemm.bench.limits import Probes, fresh_huge_pages, last_cache_bytes
-from woqgemm.bench.settings import DEFAULT_GROUP_SIZES, SHAPE_SETS, parse_shapes
-from woqgemm.bench.timing import Timer, interleave
+from woqgemm.bench.settings import SHAPE_SETS, parse_shapes
+from woqgemm.measuring.limits import Probes, fresh_huge_pages, last_cache_bytes
+from woqgemm.measuring.timing import Timer, interleave
+from woqgemm.names import DEFAULT_GROUP_SIZES
 from woqgemm.tuning import native
 from woqgemm.tuning.problem import MACHINES, Problem
 from woqgemm.tuning.trial import ColdWeights, Trial

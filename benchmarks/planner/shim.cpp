@@ -3,10 +3,11 @@
 
 #include <vector>
 
+#include "base/parallel.h"
+#include "host/host.h"
 #include "plan/planner.h"
 #include "plan/schedule.h"
-#include "runtime/host.h"
-#include "runtime/parallel.h"
+#include "runtime/plan_cache.h"
 
 // Sums `extent` rows of `count` values, of which each thread takes a share.
 extern "C" WOQ_API void woq_shim_reduce(const float* rows, int extent, int64_t count, void* out,

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "plan/rounding.h"
+#include "base/rounding.h"
 #include "plan/schedule.h"
 #include "tables.h"
 
@@ -55,8 +55,7 @@ double multiply_cycles(const Problem& problem, const Plan& plan, int64_t rows, i
                          kNarrowPenalty * static_cast<double>(narrow) +
                          (kOneStreamPenalty - kNarrowPenalty) * static_cast<double>(alone);
 
-  const double reading =
-      kFormats[static_cast<int>(problem.format)].bits / 8.0 / kMemoryBytesPerCycle;
+  const double reading = info_of(problem.format).bits / 8.0 / kMemoryBytesPerCycle;
   const int64_t paid_rows = engine.uses_tiles() ? round_up(rows, kernel::kTileRows) : rows;
   const double computing = static_cast<double>(paid_rows) / engine.products_per_cycle +
                            kDecodeCyclesPerWeight * (problem.storage == Storage::kPacked ? 1 : 2);

@@ -1,13 +1,15 @@
-// Says what a plan is and why. Each choice has a line, and its reason the indented line after it.
+#include "plan/explain.h"
+
 #include <algorithm>
 #include <cmath>
 #include <sstream>
 
+#include "base/names.h"
+#include "base/rounding.h"
 #include "plan/blocking.h"
 #include "plan/cost.h"
 #include "plan/numerics.h"
 #include "plan/planner.h"
-#include "plan/rounding.h"
 #include "plan/schedule.h"
 #include "plan/sharing.h"
 #include "plan/tuning.h"
@@ -61,8 +63,7 @@ class Explainer {
                                    ? "one group a row"
                                    : "groups of " + std::to_string(problem_.group_size);
     say("weight",
-        kFormats[static_cast<int>(problem_.format)].name + (", " + groups) +
-            (packed ? ", packed" : ", in place"),
+        info_of(problem_.format).name + (", " + groups) + (packed ? ", packed" : ", in place"),
         packed ? "its panels are read as they lie"
                : "it is never copied whole; a packed one is faster for few rows");
   }
@@ -74,8 +75,7 @@ class Explainer {
   // What keeps a faster engine of this machine from the problem, if anything does.
   std::string obstacle(const Engine& other) const {
     if (!machine_.has(other.isa) || other.products_per_cycle <= engine_.products_per_cycle ||
-        (other.formats >> static_cast<int>(problem_.format) & 1U) == 0 ||
-        (problem_.has_zeros && !other.takes_zeros)) {
+        !other.takes(problem_.format) || (problem_.has_zeros && !other.takes_zeros)) {
       return "";
     }
     if (!can_serve(other, problem_, machine_)) return " rounds more than is permitted";
@@ -249,8 +249,8 @@ class Explainer {
 
 std::string summarize_plan(const Problem& problem, const Plan& plan) {
   std::ostringstream line;
-  line << kFormats[static_cast<int>(problem.format)].name << " M=" << problem.m
-       << " N=" << problem.n << " K=" << problem.depth << ' ' << name_of(*plan.numerics.engine)
+  line << info_of(problem.format).name << " M=" << problem.m << " N=" << problem.n
+       << " K=" << problem.depth << ' ' << name_of(*plan.numerics.engine)
        << (plan.mc <= plan.fused_rows ? " fused" : " buffer") << " Mc=" << plan.mc
        << " Nc=" << plan.nc << " Kc=" << plan.kc
        << (plan.order == kernel::LoopOrder::kHorizontal ? " horizontal" : "")

@@ -5,13 +5,11 @@
 #include <cstdint>
 #include <memory>
 
-#include "plan/engine.h"
+#include "base/engine.h"
 
 namespace woq {
 
 struct TuningTable;
-
-constexpr uint32_t bit_of(Isa isa) { return 1U << static_cast<int>(isa); }
 
 // The default sizes are small enough for any recent CPU: they stand where the OS reports none.
 struct Machine {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <iterator>
 
-#include "plan/rounding.h"
+#include "base/rounding.h"
 #include "tables.h"
 
 namespace woq {
@@ -42,7 +42,7 @@ bool may_round_weights(const Problem& problem) {
 // Whether bf16 holds every operand. The kernels see to the range of exponents: they take values of
 // x that are out of it as outliers, and do not fold scales that are.
 bool bf16_operands_are_exact(const Problem& problem, bool folded) {
-  const FormatInfo& format = kFormats[static_cast<int>(problem.format)];
+  const FormatInfo& format = info_of(problem.format);
   const bool on_a_grid =
       std::all_of(std::begin(format.values), std::end(format.values),
                   [](float value) { return 2 * value == std::round(2 * value); });
@@ -78,7 +78,7 @@ int block_for(const Problem& problem, const Engine& engine) {
 
 // The cycles to dequantize 16 lines of a B tile. docs/engines.md derives these.
 double cycles_to_dequantize(const Problem& problem, Arithmetic arithmetic) {
-  const FormatInfo& format = kFormats[static_cast<int>(problem.format)];
+  const FormatInfo& format = info_of(problem.format);
   if (arithmetic == Arithmetic::kInt8) return 20;
   if (arithmetic == Arithmetic::kFoldedBf16) {
     return format.e8m0_scales ? 40 : problem.has_zeros ? 96 : 80;
@@ -112,16 +112,9 @@ double cycles_for(const Problem& problem, const Engine& engine, double m) {
 
 }  // namespace
 
-const char* name_of(Isa isa) { return kIsaNames[static_cast<int>(isa)]; }
-
-const char* name_of(Arithmetic arithmetic) {
-  constexpr const char* kNames[] = {"fp32", "int16", "int8", "bf16", "folded_bf16"};
-  return kNames[static_cast<int>(arithmetic)];
-}
-
 bool can_serve(const Engine& engine, const Problem& problem, const Machine& machine) {
   return machine.has(engine.isa) && (engine.takes_zeros || !problem.has_zeros) &&
-         (engine.formats >> static_cast<int>(problem.format) & 1U) != 0 && permits(problem, engine);
+         engine.takes(problem.format) && permits(problem, engine);
 }
 
 const Engine& choose_engine(const Problem& problem, const Machine& machine) {

@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <tuple>
 
+#include "base/engine.h"
 #include "contract.h"
-#include "plan/engine.h"
 
 namespace woq {
 

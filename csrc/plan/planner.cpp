@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/rounding.h"
 #include "plan/blocking.h"
 #include "plan/cost.h"
 #include "plan/numerics.h"
-#include "plan/rounding.h"
 #include "plan/sharing.h"
 #include "plan/tuning.h"
 #include "tables.h"
@@ -47,10 +47,6 @@ int32_t half_of(int32_t size, int32_t unit) {
 }
 
 }  // namespace
-
-int available_threads(const Problem& problem, const Machine& machine) {
-  return std::max(std::min(problem.threads, machine.cpus), 1);
-}
 
 Plan default_plan(const Problem& problem, const Machine& machine) {
   return plan_with(rank_engines(problem, machine), problem, machine);

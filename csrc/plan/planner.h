@@ -2,7 +2,6 @@
 #ifndef WOQ_PLAN_PLANNER_H_
 #define WOQ_PLAN_PLANNER_H_
 
-#include <string>
 #include <vector>
 
 #include "plan/machine.h"
@@ -16,17 +15,8 @@ Plan make_plan(const Problem& problem, const Machine& machine);
 // The cost model's plan.
 Plan default_plan(const Problem& problem, const Machine& machine);
 
-// The threads that the caller and the machine both allow.
-int available_threads(const Problem& problem, const Machine& machine);
-
 // That of make_plan first, then others that are correct and might be faster.
 std::vector<Plan> candidate_plans(const Problem& problem, const Machine& machine);
-
-// Each choice on a line of its own, with its reason.
-std::string explain_plan(const Problem& problem, const Machine& machine, const Plan& plan);
-
-// The problem and the plan on one line.
-std::string summarize_plan(const Problem& problem, const Plan& plan);
 
 }  // namespace woq
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "plan/rounding.h"
+#include "base/rounding.h"
 
 namespace woq {
 

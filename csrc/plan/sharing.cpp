@@ -2,9 +2,8 @@
 
 #include <algorithm>
 
+#include "base/rounding.h"
 #include "plan/cost.h"
-#include "plan/planner.h"
-#include "plan/rounding.h"
 #include "plan/schedule.h"
 #include "tables.h"
 
@@ -46,7 +45,7 @@ int32_t choose_domain_chunk(const Problem& problem, const Machine& machine, cons
   if (domains == 1 || machine.nodes > 1) return 0;
   const TileGrid grid(problem, plan);
   const int64_t x_bits = 8 * grid.rows * plan.numerics.engine->value_bytes;
-  const int64_t weight_bits = problem.n * kFormats[static_cast<int>(problem.format)].bits;
+  const int64_t weight_bits = problem.n * info_of(problem.format).bits;
   const auto bits_read = [&](int g) { return x_bits / g + weight_bits * g / domains; };
   int best = 1;
   for (int g = 2; g <= domains; ++g) {
@@ -56,6 +55,10 @@ int32_t choose_domain_chunk(const Problem& problem, const Machine& machine, cons
 }
 
 }  // namespace
+
+int available_threads(const Problem& problem, const Machine& machine) {
+  return std::max(std::min(problem.threads, machine.cpus), 1);
+}
 
 int affordable_threads(const Problem& problem, const Machine& machine, const Plan& plan) {
   const int most = available_threads(problem, machine);

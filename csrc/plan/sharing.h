@@ -10,6 +10,9 @@ namespace woq {
 // Split-K costs memory and traffic that the model may underrate, so it must save this much.
 inline constexpr double kLeastSplitGain = 0.03;
 
+// The threads that the caller and the machine both allow.
+int available_threads(const Problem& problem, const Machine& machine);
+
 // The most threads that the problem's work pays for.
 int affordable_threads(const Problem& problem, const Machine& machine, const Plan& plan);
 

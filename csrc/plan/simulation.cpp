@@ -100,9 +100,7 @@ class Replay {
         x_bytes_ += static_cast<double>(rows * depth * plan_.numerics.engine->value_bytes);
       }
       if (is_new(grid_.row_blocks + column_block)) {
-        const double bytes =
-            static_cast<double>(cols * depth * kFormats[static_cast<int>(problem_.format)].bits) /
-            8;
+        const double bytes = static_cast<double>(cols * depth * info_of(problem_.format).bits) / 8;
         weight_bytes_ += bytes;
         remote_bytes_ += remote ? bytes : 0;
       }

@@ -1,47 +1,30 @@
 #include "plan/tuning.h"
 
 #include <algorithm>
-#include <iterator>
 #include <limits>
 
+#include "base/json.h"
+#include "base/names.h"
+#include "base/refuse.h"
+#include "base/rounding.h"
 #include "plan/blocking.h"
-#include "plan/json.h"
 #include "plan/numerics.h"
-#include "plan/planner.h"
-#include "plan/rounding.h"
-#include "tables.h"
-#include "weight/check.h"
+#include "plan/sharing.h"
 
 namespace woq {
 namespace {
 
-using kernel::LoopOrder;
-
 constexpr int64_t kLargest = std::numeric_limits<int32_t>::max();
 constexpr int32_t kMaxKc = 8192;
 
-const Engine& read_engine(const Json& name) {
-  for (const Engine& engine : kEngines) {
-    if (name_of(engine) == name.text()) return engine;
-  }
-  refuse("there is no engine ", quote(name.text()));
-}
-
-LoopOrder read_order(const Json& name) {
-  for (const LoopOrder order : {LoopOrder::kVertical, LoopOrder::kHorizontal}) {
-    if (name.text() == name_of(order)) return order;
-  }
-  refuse("there is no loop order ", quote(name.text()));
-}
-
 TuningTable::Key read_key(const Json& entry) {
   return {entry["threads"].integer(1, kLargest),
-          read_format(entry["format"]),
+          format_named("format", entry["format"].text()),
           entry["group_size"].integer(0, kMaxFeatures),
           entry["m"].integer(1, kLargest),
           entry["n"].integer(1, kMaxFeatures),
           round_up(entry["k"].integer(1, kMaxFeatures), kernel::kStep),
-          &read_engine(entry["default_engine"])};
+          &engine_named("default_engine", entry["default_engine"].text())};
 }
 
 }  // namespace
@@ -85,31 +68,16 @@ std::optional<Plan> plan_from(const Choices& choices, const Problem& problem,
   return plan;
 }
 
-std::string name_of(const Engine& engine) {
-  return std::string(name_of(engine.isa)) + ' ' + name_of(engine.arithmetic);
-}
-
-const char* name_of(LoopOrder order) {
-  return order == LoopOrder::kVertical ? "vertical" : "horizontal";
-}
-
-Format read_format(const Json& name) {
-  for (size_t i = 0; i < std::size(kFormats); ++i) {
-    if (name.text() == kFormats[i].name) return static_cast<Format>(i);
-  }
-  refuse("there is no format ", quote(name.text()));
-}
-
 Choices read_choices(const Json& plan) {
   const auto size = [&](const char* name) {
     return static_cast<int32_t>(plan[name].integer(0, kLargest));
   };
-  const Choices choices{&read_engine(plan["engine"]),
+  const Choices choices{&engine_named("engine", plan["engine"].text()),
                         size("mc"),
                         size("nc"),
                         size("kc"),
                         plan["fused"].flag(),
-                        read_order(plan["order"]),
+                        order_named("order", plan["order"].text()),
                         plan["split_k"].flag(),
                         size("threads"),
                         size("domain_chunk")};
@@ -162,7 +130,7 @@ TuningTable parse_tuning_table(std::string_view text, std::string_view cpu) {
   });
   read_each("peaks", [&](const Json& entry) {
     const auto peak = static_cast<double>(entry["mflops"].integer(1, kLargest));
-    table.peaks[&read_engine(entry["engine"])] = peak;
+    table.peaks[&engine_named("engine", entry["engine"].text())] = peak;
   });
   return table;
 }

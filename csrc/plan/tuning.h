@@ -42,12 +42,7 @@ bool is_in_range(const Choices& choices);
 std::optional<Plan> plan_from(const Choices& choices, const Problem& problem,
                               const Machine& machine);
 
-// "<isa> <arithmetic>".
-std::string name_of(const Engine& engine);
-const char* name_of(kernel::LoopOrder order);
-
-// Each throws std::invalid_argument for what it does not know.
-Format read_format(const Json& name);
+// Throws std::invalid_argument for what it does not know.
 Choices read_choices(const Json& plan);
 std::string write_choices(const Choices& choices);
 

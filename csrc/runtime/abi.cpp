@@ -5,21 +5,20 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <cstring>
 #include <exception>
-#include <iterator>
 #include <map>
 #include <mutex>
 #include <string>
 #include <vector>
 
+#include "base/names.h"
+#include "base/refuse.h"
+#include "base/rounding.h"
+#include "host/host.h"
 #include "plan/planner.h"
-#include "plan/rounding.h"
 #include "runtime/aten_int4.h"
-#include "runtime/host.h"
-#include "runtime/job.h"
+#include "runtime/run.h"
 #include "tables.h"
-#include "weight/check.h"
 
 namespace woq {
 namespace {
@@ -91,15 +90,6 @@ class TranslatedJob {
 
   const Job& job() const { return job_; }
 
-  // The compiler cannot see all that a packed weight holds, and may have joined ones that differ.
-  bool weights_can_share_x() const {
-    const int64_t group_size = weights_.front().layout().varying_group_size();
-    return weights_.size() == 1 ||
-           std::all_of(weights_.begin(), weights_.end(), [&](const WeightView& weight) {
-             return !weight.is_reordered() && weight.layout().varying_group_size() == group_size;
-           });
-  }
-
  private:
   void add(const WoqLayout& layout, const WoqLayer& from) {
     Layer& layer = layers_.emplace_back();
@@ -121,59 +111,10 @@ class TranslatedJob {
   Job job_;
 };
 
-void run_alone(Job job, const Layer& layer) {
-  job.layers = &layer;
-  job.layer_count = 1;
-  run(job);
-}
-
-// Keeps all the results of the first weight, and hands them over with the tiles of the second.
-void run_pair_apart(const Job& job, const Layer& pair) {
-  struct Held {
-    const Layer& pair;
-    int64_t ld;
-    std::vector<float> values;
-  };
-  const int64_t n = pair.weights[0]->n();
-  const int64_t ld = round_up(n, int64_t{kernel::kPanel});
-  Held held{pair, ld, std::vector<float>(job.rows() * ld)};
-
-  Layer first;
-  first.weights[0] = pair.weights[0];
-  first.biases[0] = pair.biases[0];
-  first.y = Matrix(held.values.data(), DType::kFloat32, job.rows(), n, ld, 1);
-  run_alone(job, first);
-
-  Layer second;
-  second.weights[0] = pair.weights[1];
-  second.biases[0] = pair.biases[1];
-  second.context = &held;
-  second.store = [](void* context, const FinishedTile& tile) {
-    Held& state = *static_cast<Held*>(context);
-    for (int64_t i = 0; i < tile.rows; ++i) {  // a row at a time: the two differ in stride
-      float* kept = state.values.data() + (tile.row + i) * state.ld + tile.col;
-      state.pair.store(
-          state.pair.context,
-          {{kept, tile.values[0] + i * tile.ld}, 0, tile.row + i, tile.col, 1, tile.cols});
-    }
-  };
-  run_alone(job, second);
-}
-
 void run_job(const WoqJob& from) {
   if (from.layer_count < 1) return;
   const TranslatedJob translated(from);
   Job job = translated.job();
-  if (!translated.weights_can_share_x()) {
-    for (const Layer* layer = job.layers; layer != job.layers + job.layer_count; ++layer) {
-      if (layer->weight_count() == 2) {
-        run_pair_apart(job, *layer);
-      } else {
-        run_alone(job, *layer);
-      }
-    }
-    return;
-  }
   // The list is made afresh, so the plan suits this machine even if the timing was on another.
   std::vector<Plan> plans;
   if (from.plan.candidate > 0 && from.plan.m == job.x.rows) {
@@ -208,19 +149,9 @@ void dequantize_rows(const WoqLayout& layout, int64_t n, const WoqWeight& weight
   }
 }
 
-Machine machine_with(const char* isa) {
-  Machine machine = host_machine();
-  if (isa == nullptr) return machine;
-  machine.isas = 0;
-  for (size_t i = 0; i < std::size(kIsaNames); ++i) {
-    machine.isas |= bit_of(static_cast<Isa>(i));
-    if (std::strcmp(kIsaNames[i], isa) == 0) return machine;
-  }
-  refuse("isa is ", isa, ", which is not a value that WOQGEMM_ISA takes");
-}
-
 int64_t engines_for(const WoqJob& job, const char* isa) {
-  const Machine machine = machine_with(isa);
+  Machine machine = host_machine();
+  if (isa != nullptr) machine.isas = isas_up_to(isa_named("isa", isa));
   Problem problem;
   for (int i = 0; i < job.layer_count; ++i) problem.n += job.layers[i].n;
   problem.depth = round_up(job.layout.k, int64_t{kernel::kStep});

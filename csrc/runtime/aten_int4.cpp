@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "weight/check.h"
+#include "base/refuse.h"
 
 namespace woq {
 namespace {

@@ -5,11 +5,10 @@
 #include <cstring>
 #include <vector>
 
-#include "plan/rounding.h"
-#include "runtime/host.h"
-#include "runtime/job.h"
-#include "runtime/memory.h"
-#include "runtime/parallel.h"
+#include "base/memory.h"
+#include "base/parallel.h"
+#include "host/host.h"
+#include "runtime/run.h"
 #include "weight/check.h"
 
 namespace woq {
@@ -79,8 +78,8 @@ class Batch {
   void run_into(const Matrix& y) const {
     const auto rows = static_cast<int64_t>(tokens_.size());
     const int64_t width = groups_.empty() ? 0 : groups_[0].weights[kGate].n();
-    const Allocation hidden_bytes = allocate(rows * width * size_of(x_.dtype) + 1, true);
-    const Allocation part_bytes = allocate(rows * x_.cols * sizeof(float) + 1, true);
+    const Allocation hidden_bytes = allocate(rows * width * size_of(x_.dtype), /*huge_pages=*/true);
+    const Allocation part_bytes = allocate(rows * x_.cols * sizeof(float), /*huge_pages=*/true);
     const Matrix hidden(hidden_bytes.get(), x_.dtype, rows, width);
     const Matrix parts(part_bytes.get(), DType::kFloat32, rows, x_.cols);
     if (!groups_.empty()) {
@@ -129,18 +128,6 @@ class Batch {
     }
   }
 
-  // Whether these weights of all groups can be in one job. Act-order weights cannot.
-  bool share_a_job(Projection first, Projection last) const {
-    const Layout& model = groups_[0].weights[first].layout();
-    return std::all_of(groups_.begin(), groups_.end(), [&](const Group& group) {
-      const auto* const weights = group.weights.data();
-      return std::all_of(weights + first, weights + last + 1, [&](const WeightView& weight) {
-        return !weight.is_reordered() && weight.layout().tag.format == model.tag.format &&
-               weight.layout().varying_group_size() == model.varying_group_size();
-      });
-    });
-  }
-
   ConstMatrix bias_of(const Group& group, Projection projection) const {
     return rows_of(experts_.biases[projection], group.expert, group.expert + 1);
   }
@@ -149,14 +136,16 @@ class Batch {
     Layer layer;
     layer.weights[0] = &group.weights[projection];
     layer.biases[0] = bias_of(group, projection);
+    layer.row_begin = group.begin;
+    layer.row_end = group.end;
     return layer;
   }
 
-  Job job_of(const ConstMatrix& x, const Layer* layers, size_t count) const {
+  Job job_of(const ConstMatrix& x, const std::vector<Layer>& layers) const {
     Job job;
     job.x = x;
-    job.layers = layers;
-    job.layer_count = static_cast<int>(count);
+    job.layers = layers.data();
+    job.layer_count = static_cast<int>(layers.size());
     job.y_dtype = x_.dtype;
     job.precision = options_.precision;
     job.batch_invariant = options_.batch_invariant;
@@ -166,10 +155,6 @@ class Batch {
 
   void run_gate_and_up(const Matrix& hidden) const {
     GateStore store{&experts_, &stages_, hidden};
-    if (!share_a_job(kGate, kUp)) {
-      for (const Group& group : groups_) run_gate_and_up_apart(group, store);
-      return;
-    }
     std::vector<Layer> layers;
     for (const Group& group : groups_) {
       Layer& layer = layers.emplace_back(layer_of(group, kGate));
@@ -177,48 +162,19 @@ class Batch {
       layer.biases[1] = bias_of(group, kUp);
       layer.store = store_gated;
       layer.context = &store;
-      layer.row_begin = group.begin;
-      layer.row_end = group.end;
     }
-    Job job = job_of(x_, layers.data(), layers.size());
+    Job job = job_of(x_, layers);
     job.row_index = tokens_.data();
     job.index_count = hidden.rows;
     run(job);
   }
 
-  void run_gate_and_up_apart(const Group& group, GateStore& store) const {
-    const int64_t rows = group.end - group.begin;
-    const int64_t cols = store.hidden.cols;
-    const int64_t ld = round_up(cols, kernel::kPanel);
-    std::vector<float> values(2 * rows * ld);
-    const FinishedTile tile{
-        {values.data(), values.data() + rows * ld}, ld, group.begin, 0, rows, cols};
-    for (const Projection projection : {kGate, kUp}) {
-      Layer layer = layer_of(group, projection);
-      layer.y = Matrix(tile.values[projection], DType::kFloat32, rows, cols, ld, 1);
-      Job job = job_of(x_, &layer, 1);
-      job.row_index = tokens_.data() + group.begin;
-      job.index_count = rows;
-      run(job);
-    }
-    store_gated(&store, tile);
-  }
-
   void run_down(const Matrix& hidden, const Matrix& parts) const {
-    const bool together = share_a_job(kDown, kDown);
     std::vector<Layer> layers;
     for (const Group& group : groups_) {
-      Layer layer = layer_of(group, kDown);
-      layer.y = rows_of(parts, group.begin, group.end);
-      if (together) {
-        layer.row_begin = group.begin;
-        layer.row_end = group.end;
-        layers.push_back(layer);
-      } else {
-        run(job_of(rows_of(hidden, group.begin, group.end), &layer, 1));
-      }
+      layers.emplace_back(layer_of(group, kDown)).y = rows_of(parts, group.begin, group.end);
     }
-    if (together) run(job_of(hidden, layers.data(), layers.size()));
+    run(job_of(hidden, layers));
   }
 
   void sum_parts(const Matrix& parts, const Matrix& y) const {

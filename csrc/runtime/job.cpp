@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/parallel.h"
+#include "base/parallel.h"
 #include "weight/check.h"
 
 namespace woq {
@@ -67,15 +67,12 @@ void check_y(const Job& job, const Layer& layer) {
 }
 
 void check_layer(const Job& job, const Layer& layer, int64_t k) {
-  const WeightView& first = *job.layers[0].weights[0];
   for (int i = 0; i < layer.weight_count(); ++i) {
     const WeightView& weight = *layer.weights[i];
     if (weight.k() != k) refuse("x has K=", k, " columns; the weight has K=", weight.k());
-    if (&weight != &first &&
-        (weight.layout().tag.format != first.layout().tag.format ||
-         weight.layout().varying_group_size() != first.layout().varying_group_size() ||
-         weight.is_reordered() || first.is_reordered() || weight.n() != layer.weights[0]->n())) {
-      refuse("weights that share x need one format and group size, and no g_idx; a pair, one N");
+    if (weight.n() != layer.weights[0]->n()) {
+      refuse("a pair of weights has N=", layer.weights[0]->n(), " and N=", weight.n(),
+             "; it needs one");
     }
     if (layer.biases[i].present()) check_bias(layer.biases[i], weight.n());
   }
@@ -101,6 +98,22 @@ void check_job(const Job& job) {
   const int64_t k = check_x(job);
   for (int i = 0; i < job.layer_count; ++i) check_layer(job, job.layers[i], k);
   check_activation_type("y", job.y_dtype);
+}
+
+bool shares_x(const Job& job) {
+  for (const Layer* layer = job.layers; layer != job.layers + job.layer_count; ++layer) {
+    const WeightView& first = *job.layers[0].weights[0];
+    for (int i = 0; i < layer->weight_count(); ++i) {
+      const WeightView& weight = *layer->weights[i];
+      if (&weight != &first &&
+          (weight.layout().tag.format != first.layout().tag.format ||
+           weight.layout().varying_group_size() != first.layout().varying_group_size() ||
+           weight.is_reordered() || first.is_reordered())) {
+        return false;
+      }
+    }
+  }
+  return true;
 }
 
 Problem problem_of(const Job& job) {

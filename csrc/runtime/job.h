@@ -1,5 +1,5 @@
-// A job is one x and the layers that multiply it, run in one parallel region. Every entry point
-// comes through here: the library, the operators and generated code.
+// A job is one x and the layers that multiply it. Every entry point makes one: the library, the
+// operators and generated code.
 #ifndef WOQ_RUNTIME_JOB_H_
 #define WOQ_RUNTIME_JOB_H_
 
@@ -49,7 +49,7 @@ struct Job {
   const int64_t* row_index = nullptr;
   int64_t index_count = 0;
 
-  // All weights share format, K and group size. One with g_idx has a job to itself.
+  // All weights have one K.
   const Layer* layers = nullptr;
   int layer_count = 0;
 
@@ -74,11 +74,12 @@ struct Job {
 // Throws std::invalid_argument for a job that cannot run.
 void check_job(const Job& job);
 
-// Of a job that has a layer. It reads only the shapes and types of x.
-Problem problem_of(const Job& job);
+// Whether one conversion of x serves all the weights: they have one format and group size, and
+// none has g_idx unless it is alone.
+bool shares_x(const Job& job);
 
-// Checks, plans and runs. Nothing is written if it throws.
-void run(const Job& job);
+// Of a job that has a layer, and shares x. It reads only the shapes and types of x.
+Problem problem_of(const Job& job);
 
 }  // namespace woq
 

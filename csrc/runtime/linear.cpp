@@ -1,8 +1,9 @@
 #include "runtime/linear.h"
 
+#include "base/refuse.h"
+#include "host/host.h"
+#include "plan/explain.h"
 #include "plan/planner.h"
-#include "runtime/host.h"
-#include "weight/check.h"
 
 namespace woq {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <woq/linear.h>
 
-#include "runtime/job.h"
+#include "runtime/run.h"
 
 namespace woq {
 

@@ -1,15 +1,13 @@
-// The outer loops. For each chunk of rows, the team converts x and then shares out the tiles of y.
-#include <algorithm>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
+#include "runtime/outer_loops.h"
 
-#include "plan/planner.h"
-#include "runtime/host.h"
-#include "runtime/memory.h"
-#include "runtime/parallel.h"
+#include <algorithm>
+
+#include "base/memory.h"
+#include "base/parallel.h"
+#include "host/host.h"
+#include "host/topology.h"
+#include "plan/sharing.h"
 #include "runtime/tiling.h"
-#include "runtime/topology.h"
 #include "runtime/work_queue.h"
 
 namespace woq {
@@ -150,32 +148,11 @@ class OuterLoops {
   std::byte* shared_ = nullptr;
 };
 
-bool verbose() {
-  static const bool on = [] {
-    const char* value = std::getenv("WOQGEMM_VERBOSE");  // NOLINT(concurrency-mt-unsafe)
-    return value != nullptr && *value != '\0' && std::strcmp(value, "0") != 0;
-  }();
-  return on;
-}
-
 }  // namespace
 
 size_t scratch_bytes_held() { return dense_arena.size() + sparse_arena.size(); }
 
-void run(const Job& job) {
-  check_job(job);
-  if (job.layer_count == 0) return;
-  const Machine& machine = job.machine != nullptr ? *job.machine : host_machine();
-  const Problem problem = problem_of(job);
-  if (problem.m == 0 || problem.n == 0) return;
-  Plan plan = job.plan != nullptr      ? *job.plan
-              : job.machine != nullptr ? make_plan(problem, machine)
-                                       : host_plan(problem);
-  plan.threads = usable_threads(plan.threads);
-  if (verbose()) {
-    static_cast<void>(std::fprintf(stderr, "woqgemm: %s\n", summarize_plan(problem, plan).c_str()));
-  }
-  const Setup setup{job, problem, plan, data_stages(machine), stages_for(job, problem, plan)};
+void run_outer_loops(const Setup& setup, const Machine& machine) {
   OuterLoops(setup, machine).run();
 }
 

@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/rounding.h"
 #include "contract.h"
-#include "plan/rounding.h"
 
 namespace woq {
 
@@ -38,9 +38,6 @@ class ScratchLayout {
 constexpr int64_t odd_lines(int64_t bytes) {
   return (ceil_div(bytes, kernel::kLineBytes) | 1) * kernel::kLineBytes;
 }
-
-// The bytes that the calling thread keeps between calls.
-size_t scratch_bytes_held();
 
 }  // namespace woq
 

@@ -1,8 +1,9 @@
 #include "runtime/setup.h"
 
+#include "base/names.h"
+#include "base/refuse.h"
+#include "base/registry.h"
 #include "plan/blocking.h"
-#include "runtime/registry.h"
-#include "weight/check.h"
 
 namespace woq {
 namespace {
@@ -23,8 +24,7 @@ kernel::MultiplyStages stages_for(const Job& job, const Problem& problem, const 
   const Engine& engine = *plan.numerics.engine;
   const kernel::MultiplyStages* built = built_multiply_stages(engine, problem.format);
   if (built == nullptr) {
-    refuse("this build has no ", name_of(engine.isa), " ", name_of(engine.arithmetic),
-           " engine for ", info_of(problem.format).name);
+    refuse("this build has no ", name_of(engine), " engine for ", info_of(problem.format).name);
   }
   kernel::MultiplyStages stages = *built;
   for (int i = 0; i < job.generated_count; ++i) {

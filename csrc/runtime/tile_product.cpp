@@ -159,9 +159,12 @@ void TileProduct::multiply_segment(const Tile& tile, const WeightView& weight, i
     const int32_t count = x_.outlier_count(tile.chunk_row + row, segment);
     if (count == 0) continue;
     const kernel::Outlier* outliers = x_.outliers(tile.chunk_row + row, segment);
-    for (int32_t i = 0; done != 0 && i < count; ++i) {  // what was read in place was not gathered
-      reader_.read_codes(piece, outliers[i].k / kernel::kStep * kernel::kStep, kernel::kStep,
-                         scratch, product.b);
+    // What was read in place was not gathered.
+    for (int32_t i = 0, last = -1; done != 0 && i < count; ++i) {
+      const int32_t step = outliers[i].k / kernel::kStep;
+      if (step != last)
+        reader_.read_codes(piece, step * kernel::kStep, kernel::kStep, scratch, product.b);
+      last = step;
     }
     product.c.values = c + row * ldc_;
     setup_.stages.add_outliers(product, outliers, count);

@@ -100,8 +100,9 @@ kernel::GroupTile WeightReader::read_groups(const WeightPiece& piece, bool conti
     }
     for (int32_t panel = 0; zeros != nullptr && panel < piece.panels; ++panel) {
       const int64_t at = panel * floats_per_panel_;
-      if (offsets != nullptr && !layout.has(kOffsets))
+      if (offsets != nullptr && !layout.has(kOffsets)) {
         std::fill_n(offsets + at, spans * kPanel, 0.0F);
+      }
       setup_.data.split_zeros(zeros + at, scales + at, offsets != nullptr ? offsets + at : nullptr,
                               static_cast<float>(layout.format().default_zero), spans * kPanel);
     }

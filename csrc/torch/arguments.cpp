@@ -5,32 +5,14 @@
 #include <algorithm>
 #include <array>
 #include <new>
-#include <string_view>
 
+#include "base/names.h"
 #include "weight/check.h"
 #include "weight/elements.h"
 #include "weight/layout.h"
 
 namespace woq::ops {
 namespace {
-
-// In the order of the enumeration.
-constexpr const char* kPrecisions[] = {"auto", "exact", "int16", "int8"};
-
-const char* name_in(const char* row) { return row; }
-const char* name_in(const FormatInfo& row) { return row.name; }
-
-template <typename Enum, typename Row, size_t kCount>
-Enum parse_name(const char* what, const Row (&table)[kCount], std::string_view name) {
-  for (size_t i = 0; i < kCount; ++i) {
-    if (name == name_in(table[i])) return static_cast<Enum>(i);
-  }
-  std::string choices = name_in(table[0]);
-  for (size_t i = 1; i < kCount; ++i) {
-    choices.append(i + 1 < kCount ? ", " : " or ").append(name_in(table[i]));
-  }
-  refuse(what, " is '", name, "'; it must be ", choices);
-}
 
 // The stable ABI's number for each DType.
 const std::array<int32_t, 9>& torch_dtypes() {
@@ -81,10 +63,6 @@ Stack& take_bias(Stack& stack, OptionalTensor* bias) {
 }
 
 }  // namespace
-
-Format parse_format(const std::string& name) {
-  return parse_name<Format>("format", kFormats, name);
-}
 
 DType parse_dtype(const char* name, int32_t dtype) {
   const auto& dtypes = torch_dtypes();
@@ -187,7 +165,7 @@ PlainArguments::PlainArguments(Stack& stack, OptionalTensor* bias)
 
 QuantizedWeight PlainArguments::view() const {
   QuantizedWeight weight;
-  weight.format = parse_format(layout_.format);
+  weight.format = format_named("format", layout_.format);
   weight.codes = view_matrix("codes", codes_);
   weight.scales = view_group_values("scales", scales_);
   weight.zeros = view_group_values("zeros", zeros_);
@@ -207,7 +185,7 @@ PackedArguments::PackedArguments(Stack& stack, OptionalTensor* bias)
 PackedWeight PackedArguments::view() const {
   PackedWeight weight = view_packed(packed_);
   const QuantizedWeight tag = weight.describe();
-  const Format format = parse_format(layout_.format);
+  const Format format = format_named("format", layout_.format);
   const int64_t k = tag.in_features;
   const auto span = [&](int64_t group_size) {
     const int64_t size = group_size == 0 ? info_of(format).group_size : group_size;
@@ -230,7 +208,7 @@ OptionArguments::OptionArguments(Stack& stack)
 Options parse_options(const OptionalTensor& bias, const std::string& precision) {
   Options options;
   options.bias = view_vector("bias", bias);
-  options.precision = parse_name<Precision>("precision", kPrecisions, precision);
+  options.precision = precision_named("precision", precision);
   options.threads = thread_count();
   return options;
 }

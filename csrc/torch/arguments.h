@@ -80,7 +80,6 @@ struct OptionArguments {
 };
 
 Options parse_options(const OptionalTensor& bias, const std::string& precision);
-Format parse_format(const std::string& name);
 DType parse_dtype(const char* name, int32_t dtype);
 
 // The number of threads that torch.set_num_threads allows.

@@ -4,6 +4,7 @@
 #include <woq/quantize.h>
 
 #include "arguments.h"
+#include "base/names.h"
 #include "weight/check.h"
 #include "weight/layout.h"
 
@@ -183,7 +184,7 @@ void quantize_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*re
   options.symmetric = stack.take<bool>();
   options.threads = thread_count();
 
-  const Format format = parse_format(name);
+  const Format format = format_named("format", name);
   const ConstMatrix weight_view = view_matrix("weight", weight);
   const QuantizedWeight like = describe_quantized(weight_view, format, options);
   WeightBuffers out;

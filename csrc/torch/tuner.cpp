@@ -1,18 +1,20 @@
 // What `woqgemm tune` and `woqgemm explain` ask of the planner, through ctypes. Questions and
 // answers are JSON; python/woqgemm/tuning/native.py is the only caller. None of it is public API.
 #include <cmath>
-#include <iterator>
 
-#include "plan/json.h"
+#include "base/json.h"
+#include "base/names.h"
+#include "base/refuse.h"
+#include "base/rounding.h"
+#include "host/host.h"
+#include "host/tuning_file.h"
+#include "plan/explain.h"
 #include "plan/planner.h"
-#include "plan/rounding.h"
+#include "plan/sharing.h"
 #include "plan/simulation.h"
 #include "plan/tuning.h"
-#include "runtime/host.h"
 #include "runtime/linear.h"
-#include "runtime/tuning_file.h"
 #include "tables.h"
-#include "weight/check.h"
 #include "weight/validate.h"
 
 namespace woq {
@@ -22,22 +24,12 @@ using std::to_string;
 
 constexpr int kMostCpus = 4096;
 
-// Each instruction set up to the one that is named, as WOQGEMM_ISA has it.
-uint32_t read_isas(const Json& name) {
-  std::string known;
-  for (size_t i = 0; i < std::size(kIsaNames); ++i) {
-    if (name.text() == kIsaNames[i]) return (2U << i) - 1;
-    known += (i == 0 ? "" : ", ") + std::string(kIsaNames[i]);
-  }
-  refuse("\"isa\" is ", quote(name.text()), "; it must be one of ", known);
-}
-
 Machine read_machine(const Json& json) {
   const std::string known =
       " isa fast_bf16_dot cores threads_per_core efficiency_cores domains nodes l1_kib l2_kib "
       "l3_kib ";
   Machine machine;
-  machine.isas = read_isas(json["isa"]);
+  machine.isas = isas_up_to(isa_named("isa", json["isa"].text()));
   for (const Json& member : json.items()) {
     if (known.find(' ' + member.name() + ' ') == std::string::npos) {
       refuse("a machine has no ", quote(member.name()), "; it has:", known);
@@ -59,10 +51,6 @@ Machine read_machine(const Json& json) {
   return machine;
 }
 
-Precision read_precision(const Json& json) {
-  return static_cast<Precision>(json["precision"].integer(0, static_cast<int>(Precision::kInt8)));
-}
-
 DType read_dtype(const Json& json) {
   return static_cast<DType>(json["dtype"].integer(0, static_cast<int>(DType::kFloat16)));
 }
@@ -74,11 +62,11 @@ Problem read_problem(const Json& json, const Machine& machine) {
   problem.m = json["m"].integer(1, kMaxFeatures);
   problem.n = json["n"].integer(1, kMaxFeatures);
   problem.depth = round_up(k, kernel::kStep);
-  problem.format = read_format(json["format"]);
+  problem.format = format_named("format", json["format"].text());
   check_sizes(problem.format, problem.n, k, group_size);
   problem.group_size = group_size < k ? group_size : 0;
   problem.x_dtype = problem.y_dtype = read_dtype(json);
-  problem.precision = read_precision(json);
+  problem.precision = precision_named("precision", json["precision"].text());
   problem.batch_invariant = json["batch_invariant"].flag();
   const auto threads = static_cast<int>(json["threads"].integer(0, kMostCpus));
   problem.threads = threads != 0 ? threads : machine.cpus - machine.smt_siblings;

@@ -51,8 +51,9 @@ void check_view(const char* name, const ConstMatrix& matrix) {
     refuse(name, " has shape ", shape_of(matrix), "; sizes cannot be negative");
   }
   if (matrix.rows == 0 || matrix.cols == 0) return;
-  if (matrix.data == nullptr)
+  if (matrix.data == nullptr) {
     refuse(name, " has shape ", shape_of(matrix), " but its data is null");
+  }
   if (matrix.rows >= kMaxExtent || matrix.cols >= kMaxExtent ||
       !extent_fits(matrix.rows, matrix.row_stride) ||
       !extent_fits(matrix.cols, matrix.col_stride)) {
@@ -66,6 +67,16 @@ void check_output(const char* name, const Matrix& matrix) {
   if (overlaps_itself(matrix)) {
     refuse(name, " has shape ", shape_of(matrix), " and strides [", matrix.row_stride, ", ",
            matrix.col_stride, "], so its elements overlap; each needs its own address");
+  }
+}
+
+void check_buffer(const char* name, const Matrix& buffer, const ConstMatrix& wanted,
+                  const char* why) {
+  check_output(name, buffer);
+  if (buffer.rows != wanted.rows || buffer.cols != wanted.cols ||
+      (wanted.present() && buffer.dtype != wanted.dtype)) {
+    refuse(name, " is ", name_of(buffer.dtype), " ", shape_of(buffer), "; ", why, " ",
+           name_of(wanted.dtype), " ", shape_of(wanted));
   }
 }
 

@@ -1,22 +1,14 @@
-// How bad input is reported.
+// The checks that every matrix of a caller passes.
 #ifndef WOQ_WEIGHT_CHECK_H_
 #define WOQ_WEIGHT_CHECK_H_
 
 #include <woq/types.h>
 
-#include <initializer_list>
-#include <sstream>
-#include <stdexcept>
 #include <string>
 
-namespace woq {
+#include "base/refuse.h"
 
-template <typename... Parts>
-[[noreturn]] __attribute__((cold, noinline)) void refuse(const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  throw std::invalid_argument(message.str());
-}
+namespace woq {
 
 // "[rows, cols]".
 std::string shape_of(const ConstMatrix& matrix);
@@ -27,6 +19,10 @@ void check_view(const char* name, const ConstMatrix& matrix);
 
 // Also refuses a view in which two elements share an address.
 void check_output(const char* name, const Matrix& matrix);
+
+// Also refuses a buffer without the shape and type of `wanted`. `why` says what asks for those.
+void check_buffer(const char* name, const Matrix& buffer, const ConstMatrix& wanted,
+                  const char* why);
 
 // x, y and dequantized weights are fp32, bf16 or fp16.
 void check_activation_type(const char* name, DType dtype);

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <limits>
 
-#include "runtime/registry.h"
+#include "base/registry.h"
 
 namespace woq {
 namespace {
@@ -22,12 +22,6 @@ void copy_as(const std::byte* from, int64_t from_stride, std::byte* to, int64_t 
 const kernel::DataStages& portable() { return *built_data_stages(Isa::kPortable); }
 
 }  // namespace
-
-const char* name_of(DType dtype) {
-  constexpr const char* kNames[] = {"float32", "bfloat16", "float16", "float64", "int8",
-                                    "uint8",   "int16",    "int32",   "int64"};
-  return is_known(dtype) ? kNames[static_cast<int>(dtype)] : "unknown";
-}
 
 float load_float(const ConstMatrix& m, int64_t row, int64_t col) {
   const std::byte* at = address_of(m, row, col);
@@ -68,11 +62,6 @@ int64_t load_integer(const ConstMatrix& m, int64_t row, int64_t col) {
 }
 
 void store_float(const Matrix& m, int64_t row, int64_t col, float value) {
-  if (m.dtype == DType::kFloat64) {
-    const double wide = value;
-    std::memcpy(address_of(m, row, col), &wide, sizeof(wide));
-    return;
-  }
   float padded[kernel::kPanel] = {value};
   portable().store({padded, 0}, nullptr, 1, 1, address_of(m, row, col), 0, m.dtype);
 }

@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "base/names.h"
+
 namespace woq {
 
 constexpr bool is_known(DType dtype) { return dtype >= DType::kFloat32 && dtype <= DType::kInt64; }
@@ -19,8 +21,6 @@ constexpr int64_t size_of(DType dtype) {
   constexpr int8_t kSizes[] = {4, 2, 2, 8, 1, 1, 2, 4, 8};
   return kSizes[static_cast<int>(dtype)];
 }
-
-const char* name_of(DType dtype);
 
 template <typename T>
 T load_unaligned(const void* from) {
@@ -42,7 +42,7 @@ inline std::byte* address_of(const Matrix& m, int64_t row, int64_t col) {
 float load_float(const ConstMatrix& m, int64_t row, int64_t col);
 int64_t load_integer(const ConstMatrix& m, int64_t row, int64_t col);  // of an integer type
 
-// Rounds to the nearest value of a floating-point type.
+// Rounds to the nearest fp32, bf16 or fp16.
 void store_float(const Matrix& m, int64_t row, int64_t col, float value);
 
 float decode_e8m0(uint8_t code);

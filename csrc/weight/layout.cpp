@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "base/refuse.h"
+#include "base/rounding.h"
 #include "contract.h"
-#include "plan/rounding.h"
-#include "weight/check.h"
 #include "weight/elements.h"
 #include "weight/validate.h"
 
@@ -109,8 +109,8 @@ QuantizedWeight describe_layout(const Layout& layout) {
   weight.in_features = tag.k;
   weight.codes = {nullptr, code_type(tag.format), tag.n, ceil_div(tag.k * layout.format().bits, 8)};
   for (int p = 0; p < kParameters; ++p) {
-    if (layout.has(p))
-      weight.*kParameterOf[p] = {nullptr, layout.dtype(p), tag.n, layout.columns(p)};
+    if (!layout.has(p)) continue;
+    weight.*kParameterOf[p] = {nullptr, layout.dtype(p), tag.n, layout.columns(p)};
   }
   if (tag.reordered != 0) weight.g_idx = {nullptr, DType::kInt32, 1, tag.k};
   return weight;

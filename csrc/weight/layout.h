@@ -19,8 +19,6 @@
 
 namespace woq {
 
-inline const FormatInfo& info_of(Format format) { return kFormats[static_cast<int>(format)]; }
-
 // Indexes the parameters of a weight, here and in the tag.
 enum Parameter : uint8_t { kScales, kZeros, kOffsets, kParameters };
 

@@ -4,12 +4,13 @@
 #include <cstring>
 #include <utility>
 
-#include "plan/rounding.h"
-#include "runtime/host.h"
-#include "runtime/memory.h"
-#include "runtime/parallel.h"
-#include "runtime/topology.h"
-#include "weight/check.h"
+#include "base/memory.h"
+#include "base/parallel.h"
+#include "base/refuse.h"
+#include "base/rounding.h"
+#include "host/host.h"
+#include "host/numa.h"
+#include "host/topology.h"
 #include "weight/gather.h"
 
 namespace woq {

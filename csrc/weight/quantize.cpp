@@ -8,9 +8,9 @@
 #include <new>
 #include <vector>
 
-#include "plan/rounding.h"
-#include "runtime/host.h"
-#include "runtime/parallel.h"
+#include "base/parallel.h"
+#include "base/rounding.h"
+#include "host/host.h"
 #include "weight/check.h"
 #include "weight/elements.h"
 #include "weight/layout.h"
@@ -23,15 +23,6 @@ namespace {
 // A task has about this many weights, and at least the rows of a transposed weight's cache line.
 constexpr int64_t kTaskWeights = int64_t{1} << 17;
 constexpr int64_t kMinTaskRows = 32;
-
-void check_buffer(const char* name, const Matrix& buffer, const ConstMatrix& like) {
-  check_output(name, buffer);
-  if (buffer.rows != like.rows || buffer.cols != like.cols ||
-      (like.present() && buffer.dtype != like.dtype)) {
-    refuse(name, " is ", name_of(buffer.dtype), " ", shape_of(buffer),
-           "; describe_quantized() gives ", name_of(like.dtype), " ", shape_of(like));
-  }
-}
 
 // One row at a time as fp32, padded with zeros.
 class RowReader {
@@ -161,9 +152,10 @@ QuantizedWeight quantize(const ConstMatrix& weight, Format format, const WeightB
                          const QuantizeOptions& options) {
   check_view("weight", weight);
   QuantizedWeight result = describe_quantized(weight, format, options);
-  check_buffer("out.codes", out.codes, result.codes);
-  check_buffer("out.scales", out.scales, result.scales);
-  check_buffer("out.zeros", out.zeros, result.zeros);
+  constexpr const char* kWhy = "describe_quantized() gives";
+  check_buffer("out.codes", out.codes, result.codes, kWhy);
+  check_buffer("out.scales", out.scales, result.scales, kWhy);
+  check_buffer("out.zeros", out.zeros, result.zeros, kWhy);
   result.codes = out.codes;
   result.scales = out.scales;
   result.zeros = out.zeros;

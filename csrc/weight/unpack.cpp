@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "plan/rounding.h"
-#include "runtime/host.h"
-#include "runtime/parallel.h"
+#include "base/parallel.h"
+#include "base/rounding.h"
+#include "host/host.h"
 #include "weight/check.h"
 #include "weight/row.h"
 
@@ -20,15 +20,6 @@ void for_each_row(int64_t rows, int threads, const Fn& fn) {
     const int64_t end = std::min(rows, (panel + 1) * kernel::kPanel);
     for (int64_t row = panel * kernel::kPanel; row < end; ++row) fn(row);
   });
-}
-
-void check_buffer(const char* name, const Matrix& buffer, const ConstMatrix& wanted) {
-  if (!wanted.present()) return;
-  check_output(name, buffer);
-  if (buffer.rows != wanted.rows || buffer.cols != wanted.cols || buffer.dtype != wanted.dtype) {
-    refuse(name, " is ", name_of(buffer.dtype), " ", shape_of(buffer), "; this weight unpacks to ",
-           name_of(wanted.dtype), " ", shape_of(wanted));
-  }
 }
 
 void unpack_codes(const WeightView& weight, const WeightRow& row, const Matrix& codes, int64_t n) {
@@ -102,11 +93,14 @@ void unpack(const PackedWeight& weight, const WeightBuffers& out, int threads) {
   const WeightView view(weight);
   const Layout& layout = view.layout();
   const QuantizedWeight wanted = describe_layout(layout);
-  check_buffer("codes", out.codes, wanted.codes);
-  check_buffer("scales", out.scales, wanted.scales);
-  check_buffer("zeros", out.zeros, wanted.zeros);
-  check_buffer("offsets", out.offsets, wanted.offsets);
-  check_buffer("g_idx", out.g_idx, wanted.g_idx);
+  const auto check = [](const char* name, const Matrix& buffer, const ConstMatrix& like) {
+    if (like.present()) check_buffer(name, buffer, like, "this weight unpacks to");
+  };
+  check("codes", out.codes, wanted.codes);
+  check("scales", out.scales, wanted.scales);
+  check("zeros", out.zeros, wanted.zeros);
+  check("offsets", out.offsets, wanted.offsets);
+  check("g_idx", out.g_idx, wanted.g_idx);
 
   const Matrix* const parameters[kParameters] = {&out.scales, &out.zeros, &out.offsets};
   for_each_row(view.n(), threads, [&](int64_t n) {

@@ -15,10 +15,10 @@ def _fake(x: Tensor, out_dtype: torch.dtype | None, **_: Any) -> Tensor:
 # y[t] = sum over j of top_k_weights[t, j] * down_e(activation(gate_e(x[t]), up_e(x[t]))), where e
 # is top_k_index[t, j]. Row e of `extents` has the start and size, in `packed`, of gate, up and
 # down. `activation` is "silu", or "clamped_swiglu", which alone reads alpha and limit.
-experts = ops._define(
+experts = ops.define(
     "experts(Tensor x, Tensor top_k_index, Tensor top_k_weights, Tensor packed, Tensor extents, "
     "Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, str activation, float alpha, "
-    f"float limit, {ops._OPTIONS}) -> Tensor",
+    f"float limit, {ops.OPTIONS}) -> Tensor",
     _fake,
 )
 
@@ -46,4 +46,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grads + (None,) * (len(ctx.needs_input_grad) - len(grads))
 
 
-torch.library.register_autograd(experts, _backward, setup_context=_remember, lib=ops._library)
+torch.library.register_autograd(experts, _backward, setup_context=_remember, lib=ops.library)

@@ -6,20 +6,12 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from woqgemm.schemas import bind
+
 # The backward pass holds this many dequantized weights at a time: 16 MiB of fp32.
 _SLAB_WEIGHTS = 1 << 22
 
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
-
-
-def bind(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Returns every argument of a call by name, in the schema's order."""
-    return {
-        argument.name: args[i]
-        if i < len(args)
-        else kwargs.get(argument.name, argument.default_value)
-        for i, argument in enumerate(op._schema.arguments)
-    }
 
 
 def register(

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from woqgemm import ops
-from woqgemm.weights import PackedWeight, QuantizedWeight, require_type, require_weight
+from woqgemm.errors import require_type
+from woqgemm.weights import PackedWeight, QuantizedWeight, require_weight
 
 
 def woq_linear(

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from woqgemm import gradients
+from woqgemm.schemas import bind
 
 LIBRARY_PATH = Path(__file__).with_name("libwoqgemm_ops.so")
 if not LIBRARY_PATH.exists():
@@ -24,25 +25,25 @@ _LAYOUT = "str format, int group_size, int in_features"
 _WEIGHT = f"{_TENSORS}, {_LAYOUT}"
 _PACKED = f"Tensor packed, {_LAYOUT}, int out_features"
 _MXFP4_X = "Tensor x_codes, Tensor x_scales, int x_features"
-_OPTIONS = "str precision='auto', ScalarType? out_dtype=None, bool batch_invariant=False"
+OPTIONS = "str precision='auto', ScalarType? out_dtype=None, bool batch_invariant=False"
 _LOOK_UP = "Tensor? rows=None, ScalarType? out_dtype=None"
 
-_library = torch.library.Library("woqgemm", "DEF")
+library = torch.library.Library("woqgemm", "DEF")
 
 
-def _define(schema: str, fake: Callable[..., Any] | None = None) -> Any:
+def define(schema: str, fake: Callable[..., Any] | None = None) -> Any:
     # flexible_layout: the kernels take any strides, so Inductor need not copy an operand for them.
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout) if fake else ()
-    name = _library.define(schema, tags=tags)
+    name = library.define(schema, tags=tags)
     op = getattr(torch.ops.woqgemm, name).default
     if fake is not None:
 
         def fake_by_name(*args: Any, **kwargs: Any) -> Any:
-            arguments = gradients.bind(op, args, kwargs)
+            arguments = bind(op, args, kwargs)
             _check_devices(arguments)
             return fake(**arguments)
 
-        torch.library.register_fake(op, fake_by_name, lib=_library)
+        torch.library.register_fake(op, fake_by_name, lib=library)
     return op
 
 
@@ -114,64 +115,64 @@ def _fake_pack(**weight: Any) -> Tensor:
     return codes.new_empty((size,), dtype=torch.uint8)
 
 
-linear = _define(
-    f"linear(Tensor x, {_TENSORS}, Tensor? bias, {_LAYOUT}, {_OPTIONS}) -> Tensor", _fake_linear
+linear = define(
+    f"linear(Tensor x, {_TENSORS}, Tensor? bias, {_LAYOUT}, {OPTIONS}) -> Tensor", _fake_linear
 )
-linear_packed = _define(
+linear_packed = define(
     f"linear_packed(Tensor x, Tensor packed, Tensor? bias, {_LAYOUT}, int out_features, "
-    f"{_OPTIONS}) -> Tensor",
+    f"{OPTIONS}) -> Tensor",
     _fake_linear,
 )
 
 # x is itself MXFP4, of shape [M, x_features]. The result is fp32 unless out_dtype is given.
-mxfp4_linear = _define(
-    f"mxfp4_linear({_MXFP4_X}, {_TENSORS}, Tensor? bias, {_LAYOUT}, {_OPTIONS}) -> Tensor",
+mxfp4_linear = define(
+    f"mxfp4_linear({_MXFP4_X}, {_TENSORS}, Tensor? bias, {_LAYOUT}, {OPTIONS}) -> Tensor",
     _fake_mxfp4_linear,
 )
-mxfp4_linear_packed = _define(
+mxfp4_linear_packed = define(
     f"mxfp4_linear_packed({_MXFP4_X}, Tensor packed, Tensor? bias, {_LAYOUT}, int out_features, "
-    f"{_OPTIONS}) -> Tensor",
+    f"{OPTIONS}) -> Tensor",
     _fake_mxfp4_linear,
 )
 
 # grad[..., N] @ W. They are operators so that a compiled backward also works a slab at a time.
-input_grad = _define(
+input_grad = define(
     f"input_grad(Tensor grad, {_WEIGHT}, ScalarType out_dtype) -> Tensor", _fake_input_grad
 )
-input_grad_packed = _define(
+input_grad_packed = define(
     f"input_grad_packed(Tensor grad, {_PACKED}, ScalarType out_dtype) -> Tensor", _fake_input_grad
 )
 
 # W as [N, K], or with integer `rows` of any shape as [*rows.shape, K]; fp32 by default.
-dequantize = _define(f"dequantize({_WEIGHT}, {_LOOK_UP}) -> Tensor", _fake_dequantize)
-dequantize_packed = _define(f"dequantize_packed({_PACKED}, {_LOOK_UP}) -> Tensor", _fake_dequantize)
+dequantize = define(f"dequantize({_WEIGHT}, {_LOOK_UP}) -> Tensor", _fake_dequantize)
+dequantize_packed = define(f"dequantize_packed({_PACKED}, {_LOOK_UP}) -> Tensor", _fake_dequantize)
 
 # Returns codes and scales, then zeros unless symmetric.
-quantize = _define(
+quantize = define(
     "quantize(Tensor weight, str format, int group_size, bool symmetric) -> Tensor[]",
     _fake_quantize,
 )
-pack = _define(f"pack({_WEIGHT}) -> Tensor", _fake_pack)
-validate = _define(f"validate({_WEIGHT}) -> ()", lambda **_: None)
+pack = define(f"pack({_WEIGHT}) -> Tensor", _fake_pack)
+validate = define(f"validate({_WEIGHT}) -> ()", lambda **_: None)
 
 # The rest read a tag or return no tensor, and never appear in a graph.
-packed_size = _define(f"packed_size({_WEIGHT}) -> int")
-unpack = _define("unpack(Tensor packed) -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)")
-read_tag = _define(f"read_tag(Tensor packed) -> ({_LAYOUT}, int out_features)")
-explain = _define(f"explain({_WEIGHT}, int m, ScalarType x_dtype, {_OPTIONS}) -> str")
-explain_packed = _define(f"explain_packed({_PACKED}, int m, ScalarType x_dtype, {_OPTIONS}) -> str")
-describe_machine = _define("describe_machine() -> str")
+packed_size = define(f"packed_size({_WEIGHT}) -> int")
+unpack = define("unpack(Tensor packed) -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)")
+read_tag = define(f"read_tag(Tensor packed) -> ({_LAYOUT}, int out_features)")
+explain = define(f"explain({_WEIGHT}, int m, ScalarType x_dtype, {OPTIONS}) -> str")
+explain_packed = define(f"explain_packed({_PACKED}, int m, ScalarType x_dtype, {OPTIONS}) -> str")
+describe_machine = define("describe_machine() -> str")
 
 # `linear_packed` for when nothing watches the dispatcher. Each argument left out saves about half
 # a microsecond.
-direct_linear = _define(
+direct_linear = define(
     "_direct_linear(Tensor x, Tensor packed, Tensor? bias, str precision) -> Tensor"
 )._op
-_library.impl("_direct_linear", torch.library.fallthrough_kernel, "Autograd")
+library.impl("_direct_linear", torch.library.fallthrough_kernel, "Autograd")
 
-gradients.register(_library, linear, mxfp4_linear, input_grad, dequantize)
+gradients.register(library, linear, mxfp4_linear, input_grad, dequantize)
 gradients.register(
-    _library, linear_packed, mxfp4_linear_packed, input_grad_packed, dequantize_packed
+    library, linear_packed, mxfp4_linear_packed, input_grad_packed, dequantize_packed
 )
 
 torch.ops.load_library(str(LIBRARY_PATH))

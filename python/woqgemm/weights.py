@@ -6,17 +6,10 @@ import torch
 from torch import Tensor
 
 from woqgemm import ops
+from woqgemm.errors import require_type
+from woqgemm.names import DEFAULT_GROUP_SIZES
 
 GroupSize = int | Literal["auto"] | None
-
-_DEFAULT_GROUP_SIZES = {"int4": 128, "mxfp4": 32, "nf4": 64}
-
-
-def require_type(name: str, value: object, kind: type, *, optional: bool = False) -> None:
-    """Raises TypeError, where the dispatcher would raise a RuntimeError that prints a schema."""
-    if not isinstance(value, kind) and not (optional and value is None):
-        wanted = kind.__name__ + (" or None" if optional else "")
-        raise TypeError(f"{name} has type {type(value).__name__}; it must be {wanted}")
 
 
 def require_weight(weight: object) -> None:
@@ -191,7 +184,7 @@ def quantize(
     require_type("weight", weight, Tensor)
     require_type("format", format, str)
     require_type("symmetric", symmetric, bool)
-    size = _DEFAULT_GROUP_SIZES.get(format) if group_size == "auto" else group_size
+    size = DEFAULT_GROUP_SIZES.get(format) if group_size == "auto" else group_size
     require_type("group_size", size, int, optional=True)
     codes, scales, *zeros = ops.quantize(weight.detach(), format, size or 0, symmetric)
     return QuantizedWeight(

@@ -81,7 +81,7 @@ TEST_P(Range, EachEngineGivesARowTheSameBitsForEveryM) {
 class Choice : public testing::Test {
  protected:
   Choice() {
-    machine_.isas = 2 * bit_of(Isa::kAmx) - 1;
+    machine_.isas = isas_up_to(Isa::kAmx);
     problem_.m = 256;
     problem_.x_dtype = problem_.y_dtype = DType::kBFloat16;
   }
@@ -147,9 +147,9 @@ TEST_F(Choice, EveryEngineIsChosenForSomeProblem) {
   machine_.fast_bf16_dot = true;
   problem_.group_size = 32;
   for (const Engine& candidate : kEngines) {
-    machine_.isas = 2 * bit_of(candidate.isa) - 1;
+    machine_.isas = isas_up_to(candidate.isa);
     for (const Format format : kAllFormats) {
-      if ((candidate.formats >> static_cast<int>(format) & 1U) == 0) continue;
+      if (!candidate.takes(format)) continue;
       problem_.format = format;
       bool chosen = false;
       for (const Precision precision : kPrecisions) {

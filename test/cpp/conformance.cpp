@@ -14,9 +14,9 @@
 #include <string>
 #include <vector>
 
+#include "host/host.h"
 #include "plan/numerics.h"
 #include "plan/planner.h"
-#include "runtime/host.h"
 #include "support/draw.h"
 #include "support/reference.h"
 #include "support/round_trip.h"

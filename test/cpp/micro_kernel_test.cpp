@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <array>
 
+#include "base/registry.h"
+#include "base/rounding.h"
 #include "contract.h"
-#include "plan/rounding.h"
-#include "runtime/registry.h"
 #include "suite.h"
 
 namespace woq::test {

@@ -6,10 +6,12 @@
 #include <set>
 #include <sstream>
 
+#include "host/host.h"
+#include "plan/explain.h"
 #include "plan/schedule.h"
 #include "plan/simulation.h"
 #include "reduce_unroll.h"
-#include "runtime/host.h"
+#include "runtime/plan_cache.h"
 #include "suite.h"
 
 namespace woq::test {
@@ -36,7 +38,7 @@ Problem problem(int64_t m, int64_t n, int64_t k, int threads) {
 
 TEST(Plans, BatchInvariancePinsTheEngineThatMWouldChange) {
   Machine xeon = described(4);
-  xeon.isas = 2 * bit_of(Isa::kAmx) - 1;
+  xeon.isas = isas_up_to(Isa::kAmx);
   const auto engine = [&](int64_t m, bool invariant) {
     Problem asked = problem(m, 4096, 4096, 4);
     asked.batch_invariant = invariant;

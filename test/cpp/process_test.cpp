@@ -9,9 +9,9 @@
 #include <new>
 #include <thread>
 
+#include "base/parallel.h"
 #include "plan/planner.h"
-#include "runtime/parallel.h"
-#include "runtime/scratch.h"
+#include "runtime/outer_loops.h"
 #include "suite.h"
 
 namespace woq::test {

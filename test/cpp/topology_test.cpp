@@ -1,5 +1,5 @@
 // What the runtime reads from described /sys and /proc trees, and where it puts weights.
-#include "runtime/topology.h"
+#include "host/topology.h"
 
 #include <gtest/gtest.h>
 #include <linux/mempolicy.h>
@@ -8,9 +8,10 @@
 
 #include <numeric>
 
-#include "runtime/host.h"
-#include "runtime/memory.h"
-#include "runtime/parallel.h"
+#include "base/memory.h"
+#include "base/parallel.h"
+#include "host/host.h"
+#include "host/numa.h"
 #include "scratch_folder.h"
 
 namespace woq::test {

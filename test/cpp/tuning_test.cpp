@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <iterator>
 
-#include "plan/json.h"
+#include "base/json.h"
+#include "host/tuning_file.h"
 #include "plan/planner.h"
-#include "runtime/tuning_file.h"
 #include "scratch_folder.h"
 #include "suite.h"
 

@@ -9,11 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from woqgemm.bench import activations, limits, ours, results, settings
-from woqgemm.bench.contender import Rotation, Unavailable, copy_count
-from woqgemm.bench.layer import Reference, random_layer
+from woqgemm.bench import activations, ours, results
+from woqgemm.bench.contender import Rotation
 from woqgemm.bench.peers import ggml, onnxruntime
 from woqgemm.cli.main import main
+from woqgemm.measuring import limits
+from woqgemm.measuring.layer import Reference, random_layer, random_x
+from woqgemm.measuring.limits import copy_count
+from woqgemm.measuring.timing import Unavailable
+from woqgemm.names import DEFAULT_GROUP_SIZES
 
 QUICK = ["--budget", "0", "--min-rounds", "1", "--cold-mib", "0.02", "--threads", "1"]
 
@@ -64,7 +68,7 @@ def test_a_wrong_result_fails_the_run_and_gets_no_time(tmp_path, monkeypatch, ca
 
 
 def test_the_reference_sees_the_last_row_and_column():
-    layer, x = random_layer("int4", 32, 500, 64), activations.random_x(40, 64, torch.float32)
+    layer, x = random_layer("int4", 32, 500, 64), random_x(40, 64, torch.float32)
     y = x @ layer.values(slice(None), torch.float32).T
     assert Reference(layer).error(x, y) < 1e-6
     y[-1, -1] += y.abs().max()
@@ -81,7 +85,7 @@ def test_copies_are_used_in_turn_across_calls():
 
 
 def test_onnxruntime_is_right_when_a_run_covers_part_of_its_graph():
-    layer, x = random_layer("int4", 32, 512, 1024), activations.random_x(512, 1024, torch.float32)
+    layer, x = random_layer("int4", 32, 512, 1024), random_x(512, 1024, torch.float32)
     call = onnxruntime.OnnxRuntime(layer, 4 * layer.nbytes).bind(x, 1)
     for _ in range(2):
         assert call.run(1) == 2
@@ -94,7 +98,7 @@ def test_onnxruntime_is_right_when_a_run_covers_part_of_its_graph():
 def test_ggml_blocks_hold_the_layer(format, name):
     import gguf
 
-    layer = random_layer(format, settings.DEFAULT_GROUP_SIZES[format], 8, 256)
+    layer = random_layer(format, DEFAULT_GROUP_SIZES[format], 8, 256)
     decoded = gguf.dequantize(
         ggml.blocks(layer).view(8, -1).numpy(), gguf.GGMLQuantizationType[name]
     )

@@ -8,34 +8,35 @@ import numpy as np
 import pytest
 import torch
 
-from woqgemm.bench import model, model_llama_cpp, model_seeded, model_torch, model_worker
-from woqgemm.bench.model_request import TOKENS_A_TURN, TURNS, Missing, Request
+from woqgemm.bench.model import llama_cpp, race, seeded, torch_models, worker
+from woqgemm.bench.model.request import TOKENS_A_TURN, TURNS, Request
 from woqgemm.cli.main import main
+from woqgemm.measuring.timing import Unavailable
 
 PEERS_DIR = Path(os.environ.get("WOQGEMM_PEERS_DIR", ".deps/peers"))
 TINY = Request("tiny", None, "int8", None, "float32", "auto", torch.get_num_threads(), 8, PEERS_DIR)
 
 
 def config():
-    return model_seeded.dense(TINY.shape, torch.float32).config.to_dict()
+    return seeded.dense(TINY.shape, torch.float32).config.to_dict()
 
 
 def test_the_seeded_shape_has_the_real_models_weight_count():
     shape = replace(TINY, model="Llama-3.2-1B").shape | {"head_dim": 64}
-    weights = sum(n * k for n, k in model_llama_cpp._matrices(shape).values())
+    weights = sum(n * k for n, k in llama_cpp._matrices(shape).values())
     assert weights + 33 * 2048 == 1_235_814_400
     assert replace(TINY, layers=5).shape["num_hidden_layers"] == 5
 
 
 def test_the_contenders_run_the_same_seeded_model():
-    ours, dense = model_torch.Ours(TINY, False), model_torch.Float(TINY, "float32")
+    ours, dense = torch_models.Ours(TINY, False), torch_models.Float(TINY, "float32")
     for call in (lambda c: c.start([5, 9, 2]), lambda c: c.step(7)):
         actual, expected = call(ours), call(dense)
         assert 0 < np.linalg.norm(actual - expected) < 0.05 * np.linalg.norm(expected)
 
 
 def test_every_product_of_a_token_is_timed():
-    ours = model_torch.Ours(TINY, False)
+    ours = torch_models.Ours(TINY, False)
     ours.start([1, 2])
     with ours.timing_products() as seconds:
         ours.step(3)
@@ -45,7 +46,7 @@ def test_every_product_of_a_token_is_timed():
 
 @pytest.mark.parametrize(("format", "kind"), [("int8", "Q8_0"), ("int4", "Q4_0")])
 def test_the_gguf_file_has_every_matrix_in_the_format(tmp_path, format, kind):
-    model_llama_cpp.write_gguf(tmp_path / "m.gguf", config(), format)
+    llama_cpp.write_gguf(tmp_path / "m.gguf", config(), format)
     matrices = [t for t in gguf.GGUFReader(tmp_path / "m.gguf").tensors if len(t.shape) == 2]
     assert [t.tensor_type.name for t in matrices] == [kind] * 15
     for t in matrices:
@@ -54,30 +55,30 @@ def test_the_gguf_file_has_every_matrix_in_the_format(tmp_path, format, kind):
 
 
 def test_a_peer_that_cannot_run_says_why(tmp_path):
-    with pytest.raises(Missing, match="`make peers` builds it"):
-        model_llama_cpp.LlamaCpp(replace(TINY, peers_dir=tmp_path), {}, tmp_path, True)
-    with pytest.raises(Missing, match="per-channel int8 only"):
-        model_torch.Torchao(replace(TINY, format="int4"))
+    with pytest.raises(Unavailable, match="`make peers` builds it"):
+        llama_cpp.LlamaCpp(replace(TINY, peers_dir=tmp_path), {}, tmp_path, True)
+    with pytest.raises(Unavailable, match="per-channel int8 only"):
+        torch_models.Torchao(replace(TINY, format="int4"))
 
 
-class Scripted(model.Entrant):
+class Scripted(race.Entrant):
     def call(self, function):
         self.process.append((self.name, function))
-        figures = {model_worker.prefill: 2.0, model_worker.decode: 0.01}
+        figures = {worker.prefill: 2.0, worker.decode: 0.01}
         if function in figures:
             return figures[function] * (1 if self.name == "woqgemm" else 4)
-        return 0.9 if function is model_worker.decode_with_share else 5e8
+        return 0.9 if function is worker.decode_with_share else 5e8
 
 
 def test_contenders_take_turns_within_their_capacity():
     log = []
     entrants = [Scripted("woqgemm", log), Scripted("peer", log)]
-    model.race(entrants, 2)
-    prefills = [name for name, function in log if function is model_worker.prefill]
+    race.race(entrants, 2)
+    prefills = [name for name, function in log if function is worker.prefill]
     assert prefills == ["woqgemm", "peer", "peer", "woqgemm"]
     assert sum(name == "woqgemm" for name, _ in log) == 2 * (1 + TURNS)
     assert TINY.capacity == 8 + TURNS * (1 + TOKENS_A_TURN)
-    ours, peer = (line.split() for line in model.describe(TINY, entrants).splitlines()[2:])
+    ours, peer = (line.split() for line in race.describe(TINY, entrants).splitlines()[2:])
     assert " ".join(ours) == "woqgemm 100.0 ±0% 4.0 ±0% 2 s 90% 500 MB"
     assert " ".join(peer) == "peer 25.0 ±0% 4.00x 1.0 ±0% 4.00x 8 s 500 MB"
 

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from woqgemm.bench import compare, results, table, timing
+from woqgemm.bench import compare, results, table
 from woqgemm.bench.results import Case, Report, Result
 from woqgemm.cli.main import main
+from woqgemm.measuring import timing
 
 DRIFT = [1.0, 1.3, 0.8, 1.1, 1.0]
 

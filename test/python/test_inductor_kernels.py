@@ -25,8 +25,8 @@ from torch import nn
 from torch._inductor.utils import run_and_get_code
 
 import woqgemm
-from woqgemm import QuantizedWeight, WoqLinear, ops, woq_linear
-from woqgemm.inductor import aten_int4, source
+from woqgemm import QuantizedWeight, WoqLinear, aten_int4, ops, woq_linear
+from woqgemm.inductor import source
 from woqgemm.inductor.job import Job, Layer
 from woqgemm.inductor.runtime import BoundJob
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import woqgemm
-from woqgemm.bench import limits
 from woqgemm.bench.settings import SHAPE_SETS
 from woqgemm.cli.main import main
+from woqgemm.measuring import limits
 from woqgemm.tuning import native, search
 from woqgemm.tuning.problem import MACHINES, Problem
 from woqgemm.tuning.table import Table
@@ -203,7 +203,7 @@ def test_explain_plans_for_a_machine_in_a_file(tmp_path, capsys):
         ("explain 16x64 --group-size 24", None, "multiple of 16"),
         ("explain 16x64 --threads 0", None, "at least 1"),
         ("explain 16x64 --machine vax", None, "xeon-2x56"),
-        ("explain 16x64", "{", "not JSON"),
+        ("explain 16x64", "{", "not valid JSON"),
         ("explain 16x64", '{"isa": "sse", "cores": 2}', "avx2"),
         ("explain 16x64", '{"isa": "avx2"}', '"cores" is missing'),
         ("explain 16x64", '{"isa": "avx2", "cores": 2, "domains": 3}', "from 1 to 2"),

@@ -1,10 +1,10 @@
-"""The x of a benchmark: random with outliers, or what a real model's `down_proj` layers read."""
+"""An x from what a real model's `down_proj` layers read, and how much of it fails the guard."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from woqgemm.bench.layer import ceil_div
+from woqgemm.measuring.layer import ceil_div
 
 _GUARD_BLOCK = 128
 _TEXT = (
@@ -13,14 +13,6 @@ _TEXT = (
     "railway arrived with a third opinion, and the council met eleven times to decide which was "
     "right. To convert between them, add 14 minutes: def convert(t): return (t + 14) % 1440."
 )
-
-
-def random_x(m: int, k: int, dtype: torch.dtype) -> Tensor:
-    """Normal values, of which one in 512 is enlarged 20 times."""
-    generator = torch.Generator().manual_seed(m * k)
-    x = torch.randn(m * k, generator=generator)
-    x[torch.randint(m * k, (m * k // 512,), generator=generator)] *= 20
-    return x.view(m, k).to(dtype)
 
 
 def capture_down_proj(model_name: str) -> Tensor:

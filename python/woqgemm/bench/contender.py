@@ -9,18 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from woqgemm.bench.layer import Layer, ceil_div
-from woqgemm.bench.settings import DTYPES
+from woqgemm.measuring.layer import FLOAT_TOLERANCE, Layer
+from woqgemm.names import DTYPES
 
 Weight = TypeVar("Weight")
-
-# Results past these relative errors are wrong, not rounded.
-FLOAT_TOLERANCE = 1e-2
-INT8_TOLERANCE = 1e-1
-
-
-class Unavailable(Exception):
-    """A contender is not installed, or has no fast path for the problem. The message says which."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +37,6 @@ class Contender(Protocol):
 def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, DTYPES[name])
     return dtype
-
-
-def copy_count(nbytes: int, cold_bytes: int) -> int:
-    """Enough copies to pass the last cache, but for weights so tiny that it would take ages."""
-    return max(1, min(ceil_div(cold_bytes, nbytes), 2048))
 
 
 def fit(x: Tensor, layer: Layer, dtype: torch.dtype) -> Tensor:

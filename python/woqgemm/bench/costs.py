@@ -3,21 +3,18 @@
 import ctypes
 import statistics
 import time
-from collections.abc import Callable
 
 import torch
 
-from woqgemm.bench.activations import random_x
-from woqgemm.bench.layer import Layer, random_layer
-from woqgemm.bench.limits import fresh_huge_pages
-from woqgemm.bench.ours import view
 from woqgemm.bench.results import Packing
-from woqgemm.bench.timing import Timer, interleave
 from woqgemm.linear import woq_linear
+from woqgemm.measuring.layer import Layer, random_layer, random_x
+from woqgemm.measuring.limits import fresh_huge_pages
+from woqgemm.measuring.timing import Timer, interleave, repeating
 
 
 def measure_packing(layer: Layer, threads: int, rounds: int) -> Packing:
-    weight = view(layer, layer.codes, layer.scales)
+    weight = layer.weight()
     codes, scales = (t.flatten().view(torch.uint8) for t in (layer.codes, layer.scales))
 
     def memcpy() -> torch.Tensor:
@@ -53,25 +50,16 @@ def measure_packing(layer: Layer, threads: int, rounds: int) -> Packing:
     return packing
 
 
-def _repeat(call: Callable[[], object]) -> Timer:
-    def run(count: int) -> int:
-        for _ in range(count):
-            call()
-        return count
-
-    return Timer(run)
-
-
 def measure_call_overhead(
     format: str, group_size: int | None, dtype: torch.dtype, seconds: float
 ) -> dict[str, float]:
     layer = random_layer(format, group_size, 64, 64)
-    x, in_place = random_x(1, 64, dtype), view(layer, layer.codes, layer.scales)
+    x, in_place = random_x(1, 64, dtype), layer.weight()
     packed, dense = in_place.pack(), layer.values(slice(None), torch.float32).to(dtype)
     timers = {
-        f"woq_linear, {format} packed": _repeat(lambda: woq_linear(x, packed)),
-        f"woq_linear, {format} in place": _repeat(lambda: woq_linear(x, in_place)),
-        "F.linear": _repeat(lambda: torch.nn.functional.linear(x, dense)),
+        f"woq_linear, {format} packed": Timer(repeating(lambda: woq_linear(x, packed))),
+        f"woq_linear, {format} in place": Timer(repeating(lambda: woq_linear(x, in_place))),
+        "F.linear": Timer(repeating(lambda: torch.nn.functional.linear(x, dense))),
     }
     interleave(list(timers.values()), seconds, 3)
     return {name: statistics.median(timer.samples) for name, timer in timers.items()}

@@ -25,11 +25,11 @@ from torch._dynamo.utils import counters
 from torch._inductor import config
 
 from woqgemm.bench import table
-from woqgemm.bench.limits import last_cache_bytes
 from woqgemm.bench.llama_layer import LlamaLayer, Sizes
 from woqgemm.bench.results import ratios, spread
-from woqgemm.bench.timing import Timer, interleave
 from woqgemm.inductor import backend
+from woqgemm.measuring.limits import last_cache_bytes
+from woqgemm.measuring.timing import Timer, interleave
 
 # The first compilation on a machine probes the compiler and builds a precompiled header.
 _START_UP = "start-up"

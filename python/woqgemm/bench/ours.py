@@ -1,29 +1,27 @@
 """woqgemm as a contender, called as a user calls it."""
 
 import re
+from dataclasses import replace
 
 from torch import Tensor
 
-from woqgemm.bench.contender import FLOAT_TOLERANCE, INT8_TOLERANCE, Call, Rotation, copy_count
-from woqgemm.bench.layer import Layer
+from woqgemm.bench.contender import Call, Rotation
 from woqgemm.linear import explain, woq_linear
+from woqgemm.measuring.layer import FLOAT_TOLERANCE, INT8_TOLERANCE, Layer
+from woqgemm.measuring.limits import copy_count
 from woqgemm.weights import PackedWeight, QuantizedWeight
-
-
-def view(layer: Layer, codes: Tensor, scales: Tensor) -> QuantizedWeight:
-    return QuantizedWeight(
-        codes, scales, layer.format, group_size=layer.group_size, in_features=layer.k
-    )
 
 
 def _copy(layer: Layer, layout: str, count: int) -> list[QuantizedWeight | PackedWeight]:
     codes, scales = layer.codes, layer.scales
     if layout == "packed":
-        source = view(layer, codes, scales)
+        source = layer.weight()
         return [source.pack() for _ in range(count)]
     if layout == "kn":
         codes, scales = codes.T.contiguous().T, scales.T.contiguous().T
-    return [view(layer, codes.clone(), scales.clone()) for _ in range(count)]
+    return [
+        replace(layer, codes=codes.clone(), scales=scales.clone()).weight() for _ in range(count)
+    ]
 
 
 class Ours:

@@ -9,7 +9,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from woqgemm.json_files import read_object
+
 SCHEMA = 1
+_MAX_BYTES = 1 << 30
 
 
 def spread(samples: Sequence[float]) -> float:
@@ -152,7 +155,7 @@ def _read_case(fields: dict[str, Any]) -> Case:
 
 def load(path: Path) -> Report:
     try:
-        fields = json.loads(path.read_bytes())
+        fields = read_object(path, most_bytes=_MAX_BYTES)
         if (schema := fields.pop("schema")) != SCHEMA:
             raise ValueError(f"its schema is {schema!r}, and this version reads {SCHEMA}")
         fields["cases"] = [_read_case(case) for case in fields["cases"]]

@@ -12,13 +12,13 @@ from torch import Tensor
 import woqgemm
 from woqgemm import ops
 from woqgemm.bench import activations, costs, peers
-from woqgemm.bench.contender import Call, Contender, Unavailable, torch_dtype
-from woqgemm.bench.layer import Layer, Reference, random_layer
-from woqgemm.bench.limits import Probes, last_cache_bytes
+from woqgemm.bench.contender import Call, Contender, torch_dtype
 from woqgemm.bench.ours import Ours, variant_name
 from woqgemm.bench.results import Case, Report, Result
 from woqgemm.bench.settings import Settings, Shape
-from woqgemm.bench.timing import Timer, interleave
+from woqgemm.measuring.layer import Layer, Reference, random_layer, random_x
+from woqgemm.measuring.limits import Probes, last_cache_bytes
+from woqgemm.measuring.timing import Timer, Unavailable, interleave
 
 _CASE_SECONDS = 0.5  # without a budget
 _PEER_WAIT_SECONDS = 1.0  # a call that a hopeless peer is not given
@@ -179,7 +179,7 @@ class Session:
     def _make_x(self, source: str, m: int, k: int) -> Tensor:
         if source == "captured" and self._captured is not None:
             return activations.tile(self._captured, m, k, self._dtype)
-        return activations.random_x(m, k, self._dtype)
+        return random_x(m, k, self._dtype)
 
     def _bind(self, field: _Field, m: int, threads: int) -> tuple[Case, list[_Entry]]:
         layer = field.layer

@@ -4,9 +4,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-DEFAULT_GROUP_SIZES = {"int8": None, "int4": 128, "mxfp4": 32, "nf4": 64}
-DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-PRECISIONS = ("auto", "exact", "int16", "int8")
 LAYOUTS = ("packed", "nk", "kn")
 X_SOURCES = ("random", "captured")
 PEERS = ("aten", "dense", "inductor", "onednn", "ggml", "onnxruntime")

@@ -12,10 +12,19 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from woqgemm.checkpoints.blueprint import Blueprint
-from woqgemm.checkpoints.entries import Checkpoint, naming
+from woqgemm.checkpoints.entries import Checkpoint
 from woqgemm.checkpoints.float_parts import load_float_parts
 from woqgemm.checkpoints.source import Source
-from woqgemm.models import WoqLinear, convert, experts, slices, tensor_parallel, tie_embedding
+from woqgemm.errors import naming
+from woqgemm.models import (
+    WoqLinear,
+    experts,
+    selection,
+    slices,
+    tensor_parallel,
+    tie_embedding,
+)
+from woqgemm.models.embedding import looks_up
 from woqgemm.models.heap import release_free_memory
 from woqgemm.weights import PackedWeight, QuantizedWeight
 
@@ -166,7 +175,7 @@ class _Assembly:
             # With no entry of its own, the weight is one that transformers cut out of another.
             value = old.weight if key is None else self.blueprint.entries[key].read()
             if isinstance(value, Tensor):
-                value = value.T if convert._is_conv1d(old) else value
+                value = value.T if selection.is_conv1d(old) else value
                 value = value if rows is None else value[rows]
             elif rows is not None:
                 value = slices.take_rows(value, rows)
@@ -178,7 +187,7 @@ class _Assembly:
         for name in self.layers[layer]:
             old = self.model.get_submodule(name)
             if isinstance(old, nn.Embedding):
-                if head is not None and convert._looks_up(tied := tie_embedding(old, head)):
+                if head is not None and looks_up(tied := tie_embedding(old, head)):
                     self.model.set_submodule(name, tied)
             elif not isinstance(old, WoqLinear):
                 bias = old.bias if rows is None or old.bias is None else old.bias.data[rows].clone()

@@ -11,12 +11,14 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from woqgemm.checkpoints.entries import Checkpoint, Entry, is_plain_float
-from woqgemm.checkpoints.source import Settings
-from woqgemm.models import convert, experts
+from woqgemm.checkpoints.settings import Settings
+from woqgemm.models import experts, selection
 
 _EXPERT_KEY = re.compile(r"(.*)\.(\d{1,9})\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.weight")
 _MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-_MAX_LAYERS = 1024  # each is built before any tensor can show that the config is wrong
+# Each is built before any tensor can show that the config is wrong.
+_MAX_COUNTS = {"layer": 1024, "expert": 16384}
+_COUNT_KEY = re.compile(r"(?:n|num|encoder|decoder)_(?:\w+_)?(layer|expert)s?", re.IGNORECASE)
 _SLAB_ROWS = 1024
 
 
@@ -42,14 +44,14 @@ class Blueprint:
 
     def layers(self, skip: Iterable[str] = ()) -> list[list[str]]:
         """For each weight that can be quantized, its layers and then its embeddings."""
-        groups = convert._names_by_weight(nn.ModuleDict({"model": self.model}), list(skip))
+        groups = selection.names_by_weight(nn.ModuleDict({"model": self.model}), list(skip))
         return [[name.removeprefix("model.") for name in names] for names in groups]
 
     def experts(self, skip: Iterable[str] = ()) -> list[str]:
         return [
             name
             for name, module in self.model.named_modules()
-            if experts.is_supported(module) and not any(convert.matches(name, p) for p in skip)
+            if experts.is_supported(module) and not any(selection.matches(name, p) for p in skip)
         ]
 
     def sharers(self, layer: str) -> list[str]:
@@ -137,8 +139,20 @@ class Blueprint:
     def _is_conv1d(self, wanted: torch.Tensor, entry: Entry) -> bool:
         """A quantized weight is [N, K] even where the float one is [K, N]."""
         owners = [name.rpartition(".")[0] for name in self._names.get(id(wanted), [])]
-        is_conv1d = any(convert._is_conv1d(self.model.get_submodule(owner)) for owner in owners)
+        is_conv1d = any(selection.is_conv1d(self.model.get_submodule(owner)) for owner in owners)
         return is_conv1d and entry.shape[::-1] == wanted.shape
+
+
+def _check_counts(config: dict[str, Any]) -> None:
+    sections = [config]  # a model of several parts has a config for each
+    while sections:
+        for key, value in sections.pop().items():
+            if isinstance(value, dict):
+                sections.append(value)
+            elif isinstance(value, int) and (match := _COUNT_KEY.fullmatch(key)):
+                most = _MAX_COUNTS[match[1].lower()]
+                if value > most:
+                    raise ValueError(f"{key} is {value}; the limit is {most}")
 
 
 def _parse_config(values: dict[str, Any]) -> Any:
@@ -150,8 +164,9 @@ def _parse_config(values: dict[str, Any]) -> Any:
             "checkpoint's own code is never run"
         )
     layers = settings.values.get("num_hidden_layers")
-    if isinstance(layers, int) and not 0 < layers <= _MAX_LAYERS:
-        raise ValueError(f"num_hidden_layers is {layers}; it must be 1 to {_MAX_LAYERS}")
+    if isinstance(layers, int) and layers < 1:
+        raise ValueError(f"num_hidden_layers is {layers}; it must be 1 or more")
+    _check_counts(values)
     config_class = transformers.CONFIG_MAPPING[model_type]
     # Some models have capitals in their keys, so a key is lowered only to one that is known.
     known = {"model_type", "architectures", "torch_dtype", "rope_theta", "rope_scaling"}

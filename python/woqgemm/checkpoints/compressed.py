@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from woqgemm.checkpoints import words
-from woqgemm.checkpoints.entries import Entry, layers_with, naming, take
-from woqgemm.checkpoints.source import Settings
+from woqgemm.checkpoints.entries import Entry, layers_with, take
+from woqgemm.checkpoints.settings import Settings
+from woqgemm.errors import naming
 from woqgemm.weights import QuantizedWeight
 
 _LAYOUTS = ("pack-quantized", "int-quantized", "naive-quantized", "mxfp4-pack-quantized")

@@ -1,7 +1,6 @@
 """What every reader returns: a config, and tensors that are read only when asked for."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,15 +42,6 @@ class Checkpoint:
     @property
     def quantized(self) -> bool:
         return any(entry.quantized for entry in self.entries.values())
-
-
-@contextlib.contextmanager
-def naming(subject: object) -> Iterator[None]:
-    """Says in a ValueError which tensor or file it is about."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{subject}: {error}") from error
 
 
 def take(entries: dict[str, Entry], name: str, dtype: torch.dtype | None, *shape: int) -> Entry:

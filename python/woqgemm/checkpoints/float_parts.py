@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers.utils import logging
 
 from woqgemm.checkpoints.blueprint import Blueprint
-from woqgemm.checkpoints.entries import naming
-from woqgemm.models import convert
+from woqgemm.errors import naming
+from woqgemm.models import selection
 
 
 def load_float_parts(blueprint: Blueprint, withheld: set[str], claimed: set[str]) -> Any:
@@ -71,7 +71,7 @@ def _read(blueprint: Blueprint, key: str, name: str | None) -> Tensor:
     tensor = entry.read_tensor()
     if entry.quantized and name is not None:
         owner = blueprint.model.get_submodule(name.rpartition(".")[0])
-        tensor = tensor.T if convert._is_conv1d(owner) else tensor
+        tensor = tensor.T if selection.is_conv1d(owner) else tensor
     # transformers keeps some small tensors in fp32 whatever the dtype, so only cast matrices here.
     is_matrix = tensor.dim() == 2 and name is not None and name.endswith(".weight")
     keeps_fp32 = (

@@ -6,7 +6,7 @@ import gguf
 import torch
 from torch import Tensor
 
-from woqgemm.models.slices import join_nibbles
+from woqgemm.nibbles import join_nibbles
 from woqgemm.weights import QuantizedWeight, quantize
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

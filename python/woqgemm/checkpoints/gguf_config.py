@@ -7,7 +7,7 @@ defaults, which gives a model that loads and answers wrongly.
 from collections.abc import Mapping
 from typing import Any
 
-from woqgemm.checkpoints.source import Settings
+from woqgemm.checkpoints.settings import Settings
 
 _MODEL_TYPES = {
     "llama": "llama",

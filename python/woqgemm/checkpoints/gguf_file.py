@@ -15,10 +15,16 @@ import gguf
 import torch
 from torch import Tensor
 
-from woqgemm.checkpoints.entries import naming
+from woqgemm.errors import naming
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
+
+# Real files have under 100 keys, 2,000 tensors, a million tokens and merges, and 20 MiB of header.
+_MAX_KEYS = 1 << 16
+_MAX_TENSORS = 1 << 18
+_MAX_STRINGS = 1 << 22  # in all arrays together
+_MAX_HEADER_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -44,13 +50,20 @@ class StoredTensor:
         return torch.frombuffer(data, dtype=torch.uint8, offset=skip).view(self.byte_shape)
 
 
+def _check_count(count: int, what: str, most: int) -> None:
+    if count > most:
+        raise ValueError(f"the header is damaged, or too large: {count} {what}, of at most {most}")
+
+
 class _Cursor:
     def __init__(self, data: mmap.mmap) -> None:
-        self.data, self.at = data, 0
+        self.data, self.at, self.strings = data, 0, 0
 
     def skip(self, size: int) -> int:
         if size > len(self.data) - self.at:
             raise ValueError(f"the header is truncated or damaged at byte {self.at}")
+        if self.at + size > _MAX_HEADER_BYTES:
+            raise ValueError(f"the header is too large: the limit is {_MAX_HEADER_BYTES >> 20} MiB")
         self.at += size
         return self.at - size
 
@@ -74,6 +87,8 @@ class _Cursor:
                 self.skip(count * struct.calcsize(_SCALARS[kind]))
                 return "an array"
             if kind == _STRING:
+                self.strings += count
+                _check_count(self.strings, "strings in arrays", _MAX_STRINGS)
                 for _ in range(count):
                     self.skip(self.scalar("Q"))
                 return "an array"
@@ -113,6 +128,8 @@ def _parse(cursor: _Cursor) -> tuple[dict[str, Any], list[Any], int]:
     if version not in (2, 3):
         raise ValueError(f"GGUF version {version} is not supported; little-endian 2 and 3 are")
     tensor_count, key_count = cursor.scalar("Q"), cursor.scalar("Q")
+    _check_count(tensor_count, "tensors", _MAX_TENSORS)
+    _check_count(key_count, "keys", _MAX_KEYS)
     metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
     table = []
     for _ in range(tensor_count):

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from woqgemm.checkpoints import gguf_blocks
-from woqgemm.checkpoints.entries import Checkpoint, Entry, naming, take
+from woqgemm.checkpoints.entries import Checkpoint, Entry, take
 from woqgemm.checkpoints.gguf_config import build_config
 from woqgemm.checkpoints.gguf_file import StoredTensor, read_header
-from woqgemm.checkpoints.source import Settings, Source
+from woqgemm.checkpoints.settings import Settings
+from woqgemm.checkpoints.source import Source
+from woqgemm.errors import naming
 from woqgemm.weights import QuantizedWeight
 
 _TOP_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}

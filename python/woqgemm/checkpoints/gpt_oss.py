@@ -5,7 +5,7 @@ import functools
 import torch
 
 from woqgemm.checkpoints.entries import Entry, layers_with, take
-from woqgemm.checkpoints.source import Settings
+from woqgemm.checkpoints.settings import Settings
 from woqgemm.weights import QuantizedWeight
 
 # Gate and up alternate by row in one tensor.

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from woqgemm.checkpoints import words
-from woqgemm.checkpoints.entries import Entry, layers_with, naming, take
-from woqgemm.checkpoints.source import Settings
-from woqgemm.models.slices import join_nibbles
+from woqgemm.checkpoints.entries import Entry, layers_with, take
+from woqgemm.checkpoints.settings import Settings
+from woqgemm.errors import naming
+from woqgemm.nibbles import join_nibbles
 from woqgemm.weights import QuantizedWeight
 
 # Column c of each eight is in nibble _AWQ_NIBBLES[c] of its word.

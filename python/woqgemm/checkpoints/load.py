@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from woqgemm.errors import require_type
 from woqgemm.models import WoqLinear
 from woqgemm.models.tensor_parallel import Ranks
-from woqgemm.weights import GroupSize, quantize, require_type
+from woqgemm.weights import GroupSize, quantize
 
 
 def from_pretrained(

@@ -4,7 +4,8 @@ from typing import Any
 
 from woqgemm.checkpoints import compressed, gguf_model, gpt_oss, gptq, shards
 from woqgemm.checkpoints.entries import Checkpoint, Entry
-from woqgemm.checkpoints.source import Settings, Source
+from woqgemm.checkpoints.settings import Settings
+from woqgemm.checkpoints.source import Source
 
 _READERS = {
     "gptq": gptq.read_gptq,

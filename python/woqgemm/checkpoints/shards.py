@@ -9,8 +9,9 @@ import safetensors
 import torch
 from torch import Tensor
 
-from woqgemm.checkpoints.entries import Entry, naming
+from woqgemm.checkpoints.entries import Entry
 from woqgemm.checkpoints.source import Source
+from woqgemm.errors import naming
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

@@ -1,12 +1,16 @@
-"""Where a model's files are, in a folder or on the hub, and how its JSON files are read."""
+"""Where a model's files are: in a folder, or on the hub."""
 
-import json
 import os
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+
+from woqgemm.json_files import read_object
+
+# The largest real ones, tokenizers and the indexes of huge mixtures of experts, are under 50 MiB.
+MAX_JSON_BYTES = 256 << 20
 
 
 class Source:
@@ -57,16 +61,7 @@ class Source:
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         path = self.find(name)
-        if path is None:
-            return None
-        try:
-            # Given bytes, json takes any Unicode encoding, with or without a byte-order mark.
-            value = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is not valid JSON: {error}") from error
-        if not isinstance(value, dict):
-            raise ValueError(f"{path} must hold a JSON object, not a {type(value).__name__}")
-        return value
+        return None if path is None else read_object(path, most_bytes=MAX_JSON_BYTES)
 
     def _only_gguf(self) -> str | None:
         names = [path.name for path in self.local_files(".gguf")]
@@ -95,44 +90,3 @@ class Source:
                 f"{self.name} is not a folder, and the hub did not give it: {error}"
             ) from error
         return Path(path)
-
-
-class Settings:
-    """A config's keys, in any letter case and with their types checked."""
-
-    def __init__(self, where: str, values: object) -> None:
-        if not isinstance(values, dict):
-            raise ValueError(f"{where} is {values!r}; it must be a JSON object")
-        self.where = where
-        self.values = {key.strip().lower(): value for key, value in values.items()}
-
-    def has(self, *keys: str) -> bool:
-        return any(self.values.get(key) is not None for key in keys)
-
-    def integer(self, *keys: str, default: int | None = None) -> int:
-        """The value of the first of `keys` that is set; so too below."""
-        return int(self._first(keys, (int,), "an integer", default))
-
-    def number(self, *keys: str, default: float | None = None) -> float:
-        return float(self._first(keys, (int, float), "a number", default))
-
-    def flag(self, *keys: str, default: bool) -> bool:
-        return bool(self._first(keys, (bool,), "true or false", default))
-
-    def word(self, *keys: str, default: str | None = None) -> str:
-        return str(self._first(keys, (str,), "a string", default)).strip().lower()
-
-    def section(self, key: str) -> "Settings":
-        return Settings(f"{self.where}.{key}", self.values.get(key))
-
-    def _first(
-        self, keys: tuple[str, ...], types: tuple[type, ...], wanted: str, default: object
-    ) -> Any:
-        for key in keys:
-            if (value := self.values.get(key)) is not None:
-                if type(value) not in types:
-                    raise ValueError(f"{key} in {self.where} is {value!r}; it must be {wanted}")
-                return value
-        if default is None:
-            raise ValueError(f"{self.where} has no {keys[0]}")
-        return default

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from woqgemm.models.slices import join_nibbles, split_nibbles
+from woqgemm.nibbles import join_nibbles, split_nibbles
 from woqgemm.weights import QuantizedWeight
 
 

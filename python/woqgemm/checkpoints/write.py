@@ -16,9 +16,9 @@ from tqdm.auto import tqdm
 
 from woqgemm.checkpoints import compressed, reader, shards
 from woqgemm.checkpoints.blueprint import Blueprint
-from woqgemm.checkpoints.entries import naming
 from woqgemm.checkpoints.source import Source
 from woqgemm.checkpoints.tokenizer import copy_side_files, write_json
+from woqgemm.errors import naming
 from woqgemm.weights import GroupSize, quantize
 
 FORMATS = ("int8", "int4", "mxfp4")

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Iterable
 
 from woqgemm.bench import settings
+from woqgemm.names import DEFAULT_GROUP_SIZES, DTYPES, PRECISIONS
 from woqgemm.tuning.problem import Problem
 
 SHAPES_HELP = f"NxK, such as 4096x4096, or a set: {', '.join(settings.SHAPE_SETS)}"
@@ -12,10 +13,10 @@ SHAPES_HELP = f"NxK, such as 4096x4096, or a set: {', '.join(settings.SHAPE_SETS
 def add_problem_arguments(parser: argparse.ArgumentParser, default_rows: str) -> None:
     add = parser.add_argument
     add("-m", "--m", metavar="LIST", help=f"rows of x, as in 1-4,16 (default: {default_rows})")
-    add("--format", choices=settings.DEFAULT_GROUP_SIZES, help="default: int8")
+    add("--format", choices=DEFAULT_GROUP_SIZES, help="default: int8")
     add("--group-size", type=int, metavar="N", help="0 is a whole row (default: the format's)")
-    add("--dtype", choices=settings.DTYPES, help="of x and y (default: bf16)")
-    add("--precision", choices=settings.PRECISIONS, default="auto")
+    add("--dtype", choices=DTYPES, help="of x and y (default: bf16)")
+    add("--precision", choices=PRECISIONS, default="auto")
     add("--batch-invariant", action="store_true", help="keep one engine for all M")
     add("--threads", type=int, metavar="N", help="default: torch's count")
 
@@ -29,7 +30,7 @@ def problems_of(args: argparse.Namespace, shape: settings.Shape, threads: int) -
     if args.threads is not None and args.threads < 1:
         raise ValueError(f"--threads is {args.threads}; it must be at least 1")
     format = args.format or "int8"
-    usual = settings.DEFAULT_GROUP_SIZES[format] or 0
+    usual = DEFAULT_GROUP_SIZES[format] or 0
     group_size = usual if args.group_size is None else args.group_size
     options = (args.dtype or "bf16", args.precision, args.batch_invariant, args.threads or threads)
     return [

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from woqgemm.bench import compare, results, settings, table
-from woqgemm.bench.model_request import SHAPES, Request
+from woqgemm.bench.model.request import SHAPES, Request
+from woqgemm.names import DEFAULT_GROUP_SIZES, DTYPES, PRECISIONS
 
 
 def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -67,10 +68,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"NxK, or a set: {', '.join(settings.SHAPE_SETS)} (default: 4096x4096)",
     )
     add("-m", type=counts, metavar="LIST", help="rows of x, as in 1-8,64 (default: the set's)")
-    add("--format", **_list_of(settings.DEFAULT_GROUP_SIZES, "int8"))
+    add("--format", **_list_of(DEFAULT_GROUP_SIZES, "int8"))
     add("--group-size", type=_group_size, metavar="G", help="or 'channel' (default: the format's)")
-    add("--dtype", choices=settings.DTYPES, default="bf16", help="of x and y (default: bf16)")
-    add("--precision", **_list_of(settings.PRECISIONS, "auto"))
+    add("--dtype", choices=DTYPES, default="bf16", help="of x and y (default: bf16)")
+    add("--precision", **_list_of(PRECISIONS, "auto"))
     add("--layout", **_list_of(settings.LAYOUTS, "packed"))
     add("--x", **_list_of(settings.X_SOURCES, "random"))
     add(
@@ -125,7 +126,7 @@ def _settings(args: argparse.Namespace, default_threads: int) -> settings.Settin
     shapes = [s for group in args.shapes or [settings.parse_shapes("4096x4096")] for s in group]
     if args.m:
         shapes = [replace(shape, ms=tuple(args.m)) for shape in shapes]
-    formats = {name: settings.DEFAULT_GROUP_SIZES[name] for name in args.format}
+    formats = {name: DEFAULT_GROUP_SIZES[name] for name in args.format}
     if args.group_size is not None:
         if "mxfp4" in formats and args.group_size != 32:
             raise ValueError("mxfp4 has groups of 32: leave out --group-size, or time it apart")
@@ -208,12 +209,12 @@ def _time_model(args: argparse.Namespace) -> int:
         raise ValueError(f"--layers is for the seeded models: {', '.join(SHAPES)}")
     import torch
 
-    from woqgemm.bench import model
+    from woqgemm.bench.model import race
     from woqgemm.checkpoints.load import require_extra
 
     require_extra()
-    if others := set(args.peers) - {"all", "none", *model.PEERS}:
-        raise ValueError(f"{min(others)} runs no whole model; these do: {', '.join(model.PEERS)}")
+    if others := set(args.peers) - {"all", "none", *race.PEERS}:
+        raise ValueError(f"{min(others)} runs no whole model; these do: {', '.join(race.PEERS)}")
     chosen = _settings(args, torch.get_num_threads())
     cases = itertools.product(chosen.formats.items(), chosen.precisions, chosen.threads)
     for (format, group_size), precision, threads in cases:
@@ -222,13 +223,13 @@ def _time_model(args: argparse.Namespace) -> int:
             layers=args.layers,
             format=format,
             group_size=group_size,
-            dtype=settings.DTYPES[args.dtype],
+            dtype=DTYPES[args.dtype],
             precision=precision,
             threads=threads,
             prompt_tokens=args.prompt_tokens or 512,
             peers_dir=args.peers_dir,
         )
-        model.run(request, chosen.peers, args.min_rounds)
+        race.run(request, chosen.peers, args.min_rounds)
     return 0
 
 

@@ -17,8 +17,7 @@ from woqgemm.cli._checkpoint_options import (
     plain_notices,
     quantization_options,
 )
-
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+from woqgemm.names import DEFAULT_GROUP_SIZES, DTYPES, PRECISIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,14 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         type=str.lower,
-        choices=("int8", "int4", "mxfp4", "nf4"),
+        choices=DEFAULT_GROUP_SIZES,
         help="default: the checkpoint's own, or int8 for a float one",
     )
+    parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, default="auto")
     parser.add_argument(
-        "--precision", type=str.lower, choices=("auto", "exact", "int16", "int8"), default="auto"
-    )
-    parser.add_argument(
-        "--dtype", type=str.lower, choices=_DTYPES, help="of activations; default: the checkpoint's"
+        "--dtype", type=str.lower, choices=DTYPES, help="of activations; default: the checkpoint's"
     )
     parser.add_argument("--max-new-tokens", "-n", type=int, default=256, metavar="N")
     parser.add_argument(
@@ -66,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
             args.model,
             args.format,
             precision=args.precision,
-            dtype=getattr(torch, _DTYPES[args.dtype]) if args.dtype else None,
+            dtype=getattr(torch, DTYPES[args.dtype]) if args.dtype else None,
             revision=args.revision,
             process_group=group,
             **quantization_options(args),

@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (ValueError, OSError, ImportError, MemoryError) as error:
-        if os.environ.get("WOQGEMM_VERBOSE") == "1":
+        if os.environ.get("WOQGEMM_VERBOSE", "") not in ("", "0"):
             raise
         message = " ".join(str(error).split()) or type(error).__name__
         print(f"woqgemm: error: {message}", file=sys.stderr)

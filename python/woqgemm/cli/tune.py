@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from woqgemm.bench import settings
 from woqgemm.cli import _problem_options as options
+from woqgemm.names import DTYPES
 from woqgemm.tuning.problem import Problem
 from woqgemm.tuning.table import Table
 
@@ -41,7 +42,7 @@ def _model_problems(args: argparse.Namespace, threads: int) -> list[Problem]:
 
     group_size: Any = "auto" if args.group_size is None else args.group_size or None
     model = woqgemm.from_pretrained(args.model, args.format, group_size=group_size)
-    names = {getattr(torch, name): short for short, name in settings.DTYPES.items()}
+    names = {getattr(torch, name): short for short, name in DTYPES.items()}
     return [
         replace(
             problem,
@@ -91,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from woqgemm.bench.limits import last_cache_bytes
+    from woqgemm.measuring.limits import last_cache_bytes
     from woqgemm.tuning import native, search
     from woqgemm.tuning.trial import ColdWeights, Trial, WrongResult
 

@@ -21,6 +21,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from woqgemm import ops
 from woqgemm.codegen import FORMATS, templates_digest
+from woqgemm.measuring.limits import last_cache_bytes
+from woqgemm.measuring.timing import Timer, interleave, repeating
 
 from .dequantization import Operand
 from .job import WEIGHT_OPERANDS, Job, Layer, TunedPlan
@@ -141,8 +143,6 @@ def _stand_in(job: Job, layer: Layer, generator: torch.Generator) -> dict[str, T
 
 def _copies(weights: Sequence[dict[str, Tensor]]) -> list[list[dict[str, Tensor]]]:
     """Enough to push each one out of the last cache before its turn comes again."""
-    from woqgemm.bench.limits import last_cache_bytes
-
     size = sum(tensor.nbytes for weight in weights for tensor in weight.values())
     count = min(2 * last_cache_bytes() // size + 1, _MAX_COPIES)
     return [[{k: t.clone() for k, t in w.items()} for w in weights] for _ in range(count)]
@@ -211,16 +211,9 @@ def _onednn_takes(dtype: torch.dtype) -> bool:
 
 def _measure(question: _Question) -> dict[str, float]:
     """The median seconds a call, for each candidate's number and each peer's name."""
-    from woqgemm.bench.timing import Timer, interleave
-
-    def timer(call: Callable[[], object]) -> Timer:
-        def repeat(count: int) -> float:
-            for _ in range(count):
-                call()
-            return count
-
-        return Timer(repeat, is_peer=True)  # a peer is dropped early if it is hopeless
-
-    timers = {name: timer(call) for name, call in _contenders(question).items()}
+    # As a peer, each is dropped early if it is hopeless.
+    timers = {
+        name: Timer(repeating(call), is_peer=True) for name, call in _contenders(question).items()
+    }
     interleave(list(timers.values()), _SECONDS, _MIN_ROUNDS, keep_slow=False)
     return {name: statistics.median(timer.samples) for name, timer in timers.items()}

@@ -12,8 +12,7 @@ from torch._inductor.graph import GraphLowering
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from .compiler import backend
-from .lowering import cross_target
-from .source import CrossKernel, CrossTarget
+from .cross_target import CrossKernel, CrossTarget, cross_target
 
 
 def generate_kernels(

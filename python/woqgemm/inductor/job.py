@@ -10,9 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from woqgemm import ops
-
-from . import aten_int4
+from woqgemm import aten_int4, ops
 
 T = TypeVar("T")
 
@@ -28,7 +26,6 @@ DTYPES = (
     torch.int32,
     torch.int64,
 )
-PRECISIONS = ("auto", "exact", "int16", "int8")  # in the order of woq::Precision
 
 
 @dataclass(frozen=True)

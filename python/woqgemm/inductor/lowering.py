@@ -4,7 +4,6 @@ code generator; if either fails to load, the prebuilt operator runs in their pla
 import functools
 import shlex
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import sympy
@@ -23,12 +22,10 @@ from woqgemm import ops
 from woqgemm.codegen import KernelSpec
 
 from . import source
+from .cross_target import cross_target
 from .epilogue import generate_store
 from .job import Job, decode, linears, look_up
 from .reporting import Entry, record
-
-# Set while cross.py collects source for another machine.
-cross_target: ContextVar[source.CrossTarget | None] = ContextVar("cross_target", default=None)
 
 _CPU = torch.device("cpu")
 _KERNEL_NAME = str(Placeholder.KERNEL_NAME)

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from woqgemm import gradients, ops
+from woqgemm import aten_int4, ops
 from woqgemm.codegen import FORMATS
+from woqgemm.names import PRECISIONS
+from woqgemm.schemas import bind
 
-from . import aten_int4
 from .dequantization import Operand, is_quantized, read_weight
-from .job import DTYPES, FLOAT_DTYPES, PRECISIONS, WEIGHT_OPERANDS, Job, dtype_name
+from .job import DTYPES, FLOAT_DTYPES, WEIGHT_OPERANDS, Job, dtype_name
 from .nodes import (
     CONVERT,
     RESHAPES,
@@ -146,7 +147,7 @@ def read_our_operator(node: Node) -> tuple[Job, int, dict[str, Node]]:
     A malformed call is declined, so that the operator itself says what is wrong with it.
     """
     assert isinstance(node.target, torch._ops.OpOverload)
-    call = gradients.bind(node.target, node.args, dict(node.kwargs))
+    call = bind(node.target, node.args, dict(node.kwargs))
     names = (*WEIGHT_OPERANDS, "packed", "bias")
     operands = {name: call[name] for name in names if call.get(name) is not None}
     ranks = {"codes": (2,), "packed": (1,), "bias": (1,), "g_idx": (1,)}

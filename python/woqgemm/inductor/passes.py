@@ -17,10 +17,12 @@ import woqgemm
 from woqgemm.codegen import templates_digest
 
 from .freezing import undo_packing
+from .look_ups import replace_look_ups
 from .match import Linear, find_linears
 from .nodes import value
 from .reporting import Entry, record
-from .rewrite import Rewriter, group_siblings, keep_residuals_in_stores, replace_look_ups
+from .residuals import keep_residuals_in_stores
+from .rewrite import Rewriter, group_siblings
 
 # Entries that the joint pass made, for each compilation in progress. See reporting.record.
 _unrecorded: weakref.WeakKeyDictionary[object, list[tuple[str, int, Entry]]]

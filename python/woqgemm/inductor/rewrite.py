@@ -1,6 +1,5 @@
 """Replaces matched linears with jobs, putting siblings that share x into one."""
 
-import contextlib
 import dataclasses
 import operator
 from collections.abc import Hashable, Iterable, Sequence
@@ -10,21 +9,18 @@ import torch
 from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 
-from woqgemm import gradients, ops
+from woqgemm import ops
 
 from .dequantization import Operand
 from .freezing import pack_constant
-from .job import FLOAT_DTYPES, WEIGHT_OPERANDS, Job, Layer, linears, look_up
-from .match import Linear, read_our_operator
+from .job import WEIGHT_OPERANDS, Job, Layer, linears
+from .match import Linear
 from .nodes import (
     CONVERT,
-    Declined,
     add,
     aten,
     is_reshape,
     is_tensor,
-    known_equal,
-    only_user,
     source,
     value,
 )
@@ -165,46 +161,3 @@ class Rewriter:
             self._graph.erase_node(linear.node)
         stable_topological_sort(self._graph)
         self._graph.eliminate_dead_code()
-
-
-def replace_look_ups(graph: Graph) -> None:
-    for op in (ops.dequantize, ops.dequantize_packed):
-        for node in graph.find_nodes(op="call_function", target=op):
-            rows = gradients.bind(op, node.args, dict(node.kwargs))["rows"]
-            if rows is not None and value(rows).dtype not in (torch.int32, torch.int64):
-                continue
-            if value(node).dtype not in FLOAT_DTYPES or value(node).device.type != "cpu":
-                continue
-            with contextlib.suppress(Declined):
-                job, n, operands = read_our_operator(node)
-                job = dataclasses.replace(job, layers=(Layer("", 0, n, tuple(operands)),))
-                result = add(node, look_up, list(operands.values()), rows, job.encode())
-                node.replace_all_uses_with(result)
-                graph.erase_node(node)
-
-
-def keep_residuals_in_stores(graph: Graph) -> None:
-    """Has Inductor store `residual + linear(x)`, which lets it fuse the sum into our kernel.
-
-    Left alone, it stores the product, and adds the two again in every kernel that reads the sum.
-    """
-    for job in graph.find_nodes(op="call_function", target=linears):
-        for node in job.users:
-            while (user := only_user(node)) is not None and is_tensor(user):
-                if not known_equal(value(user).numel(), value(node).numel()):
-                    break
-                if user.target is aten.add.Tensor and all(
-                    isinstance(term, Node) and is_tensor(term) and _is_like(term, user)
-                    for term in user.args
-                ):
-                    user.meta["inductor_realize_to_strides"] = True
-                    break
-                if not is_reshape(user) and torch.Tag.pointwise not in getattr(
-                    user.target, "tags", ()
-                ):
-                    break
-                node = user
-
-
-def _is_like(a: Node, b: Node) -> bool:
-    return value(a).dtype is value(b).dtype and known_equal(value(a).numel(), value(b).numel())

@@ -12,8 +12,9 @@ from torch import Tensor
 from woqgemm import ops
 from woqgemm.codegen import ENGINES, FORMATS
 from woqgemm.codegen.engines import Engine
+from woqgemm.names import PRECISIONS
 
-from .job import DTYPES, PRECISIONS, WEIGHT_OPERANDS, Job
+from .job import DTYPES, WEIGHT_OPERANDS, Job
 
 _ABI_VERSION = 1
 _ERROR_BYTES = 512

@@ -10,9 +10,10 @@ import torch
 
 from woqgemm import ops
 from woqgemm.codegen import FORMATS, KernelSpec, render, render_micro_kernels
+from woqgemm.names import PRECISIONS
 
 from . import runtime
-from .job import DTYPES, PRECISIONS, Job, Layer, dtype_name
+from .job import DTYPES, Job, Layer, dtype_name
 
 
 @dataclass(frozen=True)
@@ -140,37 +141,3 @@ def render_look_up(
         rows=rows,
         out=out,
     )
-
-
-@dataclass(frozen=True)
-class CrossKernel:
-    """One job's kernel, as translation units that link with libwoq_core.a."""
-
-    name: str  # of the extern "C" function
-    parameters: tuple[str, ...]  # as C++ declares them
-    arguments: tuple[str, ...]  # Inductor's names for them: arg0_1 is the first input
-    layer: str  # needs torch's headers, and no instruction set
-    micro_kernels: Mapping[KernelSpec, str]  # each needs spec.engine.isa.compile_flags
-
-
-@dataclass
-class CrossTarget:
-    isa: str
-    kernels: list[CrossKernel] = dataclasses.field(default_factory=list)
-
-    def add(
-        self,
-        parameters: Sequence[str],
-        arguments: Sequence[str],
-        job: Job,
-        x: Matrix,
-        layers: Sequence[LayerSource],
-        specs: Sequence[KernelSpec],
-    ) -> None:
-        name = f"woq_kernel_{len(self.kernels)}"
-        layer = render_layers(Unit(name, parameters, linked=True), job, x, layers, specs)
-        units = {
-            spec: render_stages(spec, f"{stage_name(spec)}_unit", True, optional=False)
-            for spec in specs
-        }
-        self.kernels.append(CrossKernel(name, tuple(parameters), tuple(arguments), layer, units))

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from woqgemm.models.slices import join_nibbles, split_nibbles
+from woqgemm import aten_int4
+from woqgemm.nibbles import join_nibbles
 from woqgemm.weights import QuantizedWeight
 
 # Attributes that make torchao quantize or rescale x too. Such a layer is not weight-only.
@@ -15,9 +16,6 @@ _ACTIVATION_STEPS = (
     "act_mapping_type",
     "activation_quantization",
 )
-
-# ATen lays out int4 weights in blocks of rows whose height depends on the ISA and divides this.
-_ATEN_BLOCK_ROWS = 64
 
 
 def adopt(tensor: Any) -> QuantizedWeight | None:
@@ -58,23 +56,10 @@ def _read_integers(tensor: Any, group_size: int | None) -> QuantizedWeight:
     )
 
 
-def _aten_nibble_order(rows: int, k: int) -> Tensor:
-    """Where ATen, on this CPU, puts each weight of a block: found by packing their indices."""
-    indices = torch.arange(rows * k, dtype=torch.int32).reshape(rows, k)
-    held = torch.zeros(rows * k, dtype=torch.int64)
-    for shift in range(0, (rows * k).bit_length(), 4):
-        packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(indices >> shift & 15, 1)
-        held |= split_nibbles(packed).flatten().long() << shift
-    return held.argsort()
-
-
-def _read_aten_int4(tensor: Any, group_size: int | None) -> QuantizedWeight:
-    k = tensor.shape[1]
-    blocks = tensor.qdata.split(_ATEN_BLOCK_ROWS)
-    orders = {rows: _aten_nibble_order(rows, k) for rows in {len(block) for block in blocks}}
-    codes = torch.cat(
-        [join_nibbles(split_nibbles(b).flatten()[orders[len(b)]].view(-1, k)) for b in blocks]
-    )
+def _read_aten_int4(tensor: Any, group_size: int | None) -> QuantizedWeight | None:
+    if (order := aten_int4.order_here()) is None:
+        return None
+    codes = aten_int4.to_codes(tensor.qdata, order)
     scales, offsets = tensor.scale_and_zero.transpose(0, 1).unbind(-1)
     return QuantizedWeight(codes, scales, "int4", group_size=group_size, offsets=offsets)
 

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from woqgemm.models.linear import WeightInfo, WoqLinear
@@ -51,3 +52,12 @@ def tie_embedding(embedding: nn.Embedding, linear: WoqLinear) -> WoqEmbedding:
     tied.__dict__.update(embedding.__dict__, linear=linear)
     tied._parameters = {name: p for name, p in embedding._parameters.items() if name != "weight"}
     return tied
+
+
+def looks_up(embedding: WoqEmbedding) -> bool:
+    """Whether it works without a float weight. A subclass may read `self.weight` itself."""
+    try:
+        embedding.forward(torch.zeros((1, 1), dtype=torch.int64, device="cpu"))
+    except (TypeError, AttributeError):
+        return False
+    return True

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from woqgemm.errors import require_type
 from woqgemm.linear import woq_linear
-from woqgemm.weights import PackedWeight, QuantizedWeight, require_type, require_weight
+from woqgemm.weights import PackedWeight, QuantizedWeight, require_weight
 
 _STATE_KEYS = ("codes", "scales", "zeros", "offsets", "g_idx")
 

@@ -3,18 +3,8 @@
 import torch
 from torch import Tensor
 
+from woqgemm.nibbles import join_nibbles, split_nibbles
 from woqgemm.weights import QuantizedWeight
-
-
-def split_nibbles(data: Tensor) -> Tensor:
-    """uint8 [..., B] to [..., 2 B], low nibble first."""
-    return torch.stack((data & 15, data >> 4), dim=-1).flatten(-2)
-
-
-def join_nibbles(codes: Tensor) -> Tensor:
-    if codes.shape[-1] % 2:
-        codes = torch.nn.functional.pad(codes, (0, 1))
-    return codes[..., 0::2] | (codes[..., 1::2] << 4)
 
 
 def take_rows(weight: QuantizedWeight, rows: Tensor | slice) -> QuantizedWeight:

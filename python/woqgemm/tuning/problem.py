@@ -1,13 +1,11 @@
 """A call as the planner sees it, and machines that it can plan for. Imports no torch."""
 
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-# In the order of their numbers in <woq/types.h>.
-_DTYPES = ("fp32", "bf16", "fp16")
-_PRECISIONS = ("auto", "exact", "int16", "int8")
+from woqgemm.json_files import read_object
+from woqgemm.names import DTYPES
 
 MACHINES: dict[str, dict[str, Any]] = {
     "xeon-2x56": {  # two of Xeon Platinum 8480+
@@ -48,8 +46,7 @@ class Problem:
     threads: int = 0  # 0 is one for each core
 
     def encode(self) -> dict[str, Any]:
-        dtype, precision = _DTYPES.index(self.dtype), _PRECISIONS.index(self.precision)
-        return {**asdict(self), "dtype": dtype, "precision": precision}
+        return {**asdict(self), "dtype": list(DTYPES).index(self.dtype)}
 
     def __str__(self) -> str:
         return f"{self.format} {self.n}x{self.k} M={self.m}"
@@ -62,12 +59,4 @@ def load_machine(name: str) -> Any:
     path = Path(name)
     if not path.is_file():
         raise ValueError(f"the machine {name!r} is neither a file nor in {', '.join(MACHINES)}")
-    if path.stat().st_size > 1 << 16:
-        raise ValueError(f"{name} has over 64 KiB, too much for the description of a machine")
-    try:
-        machine = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{name} is not JSON: {error}") from None
-    if not isinstance(machine, dict):
-        raise ValueError(f'{name} must hold an object, such as {{"isa": "avx2", "cores": 8}}')
-    return machine
+    return read_object(path, most_bytes=1 << 20)

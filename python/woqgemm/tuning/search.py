@@ -5,9 +5,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from woqgemm.bench.contender import Unavailable
-from woqgemm.bench.limits import Probes
-from woqgemm.bench.timing import interleave
+from woqgemm.measuring.limits import Probes
+from woqgemm.measuring.timing import Unavailable, interleave
 from woqgemm.tuning.native import Plan
 from woqgemm.tuning.trial import Trial
 

@@ -9,7 +9,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from woqgemm.json_files import read_object
+
 Entry = dict[str, Any]
+
+_MAX_BYTES = 8 << 20  # the library reads no larger table
 
 # The members that tell one entry of each list from another.
 _KEYS = {
@@ -62,10 +66,12 @@ class Table:
             if not self.path.stat().st_mode & 0o222:
                 raise PermissionError(errno.EACCES, "it is read-only")
             try:
-                table = json.loads(self.path.read_bytes(), parse_constant=_refuse_constant)
+                table = read_object(
+                    self.path, most_bytes=_MAX_BYTES, parse_constant=_refuse_constant
+                )
                 if table["version"] == self._version:
                     return {kind: {_key(kind, e): e for e in table[kind]} for kind in _KEYS}
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            except (ValueError, LookupError, TypeError, AttributeError):
                 pass
             aside = self._beside("damaged")
             self.path.replace(aside)

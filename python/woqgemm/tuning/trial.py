@@ -5,12 +5,16 @@ import itertools
 import torch
 from torch import Tensor
 
-from woqgemm.bench.activations import random_x
-from woqgemm.bench.contender import FLOAT_TOLERANCE, INT8_TOLERANCE, copy_count
-from woqgemm.bench.layer import Reference, random_layer
-from woqgemm.bench.ours import view
-from woqgemm.bench.settings import DTYPES
-from woqgemm.bench.timing import Timer
+from woqgemm.measuring.layer import (
+    FLOAT_TOLERANCE,
+    INT8_TOLERANCE,
+    Reference,
+    random_layer,
+    random_x,
+)
+from woqgemm.measuring.limits import copy_count
+from woqgemm.measuring.timing import Timer
+from woqgemm.names import DTYPES
 from woqgemm.tuning import native
 from woqgemm.tuning.native import Plan
 from woqgemm.tuning.problem import Problem
@@ -25,7 +29,7 @@ class ColdWeights:
 
     def __init__(self, problem: Problem, cold_bytes: int) -> None:
         layer = random_layer(problem.format, problem.group_size or None, problem.n, problem.k)
-        source = view(layer, layer.codes, layer.scales)
+        source = layer.weight()
         copies = [source.pack().data for _ in range(copy_count(layer.nbytes, cold_bytes))]
         self.nbytes = layer.nbytes
         self.reference = Reference(layer)

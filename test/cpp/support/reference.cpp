@@ -60,7 +60,7 @@ struct Group {
   bool plain;  // a short integer times a power of two
 };
 
-// What a precision may do, from docs/formats.md. u is half a unit in the last place.
+// What a precision may do, from docs/numerics.md. u is half a unit in the last place.
 struct Permissions {
   explicit Permissions(const Spec& spec) {
     const auto has = [&](DType dtype) {

@@ -3,10 +3,10 @@
 #include <iterator>
 #include <sstream>
 
+#include "host/host.h"
 #include "plan/blocking.h"
 #include "plan/numerics.h"
 #include "plan/planner.h"
-#include "runtime/host.h"
 #include "tables.h"
 
 namespace woq::test {
@@ -40,7 +40,7 @@ std::vector<const Engine*> engines_of(Isa isa) {
 
 Machine machine_up_to(Isa isa) {
   Machine machine = host_machine();
-  machine.isas &= 2 * bit_of(isa) - 1;
+  machine.isas &= isas_up_to(isa);
   machine.cpus = 64;
   return machine;
 }

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/names.h"
 #include "plan/machine.h"
 #include "plan/plan.h"
 #include "runtime/linear.h"

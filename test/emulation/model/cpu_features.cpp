@@ -1,5 +1,5 @@
 // Linked in place of the library's: the modelled CPU has every instruction set.
-#include "runtime/cpu_features.h"
+#include "host/cpu_features.h"
 
 #include <iterator>
 

@@ -4,8 +4,8 @@
 #include <map>
 #include <set>
 
+#include "base/rounding.h"
 #include "model/machine.h"
-#include "plan/rounding.h"
 #include "suite.h"
 
 namespace woq::test {

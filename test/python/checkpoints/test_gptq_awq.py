@@ -14,7 +14,7 @@ from tiny_models import FIXTURES, copy_fixture, edit_json, weights_of
 import woqgemm
 from woqgemm.checkpoints import gptq
 from woqgemm.checkpoints.entries import Entry
-from woqgemm.checkpoints.source import Settings
+from woqgemm.checkpoints.settings import Settings
 
 NAMES = ["gptq_v1_act_order", "gptq_v2", "gptq_v1_8bit", "awq"]
 

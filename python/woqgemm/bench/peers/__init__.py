@@ -6,10 +6,11 @@ Each module's `load(settings)` returns its version, unless that is torch's, and 
 import importlib
 from collections.abc import Callable
 
-from woqgemm.bench.contender import Contender, Unavailable
-from woqgemm.bench.layer import Layer
+from woqgemm.bench.contender import Contender
 from woqgemm.bench.results import Report
 from woqgemm.bench.settings import Settings
+from woqgemm.measuring.layer import Layer
+from woqgemm.measuring.timing import Unavailable
 
 # By name, what makes a contender from a layer and the bytes that its copies must fill.
 Makers = dict[str, Callable[[Layer, int], Contender]]

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from woqgemm.bench.contender import Call, Rotation, Unavailable, copy_count, fit
-from woqgemm.bench.layer import Layer
+from woqgemm.bench.contender import Call, Rotation, fit
 from woqgemm.bench.peers import Makers
 from woqgemm.bench.settings import Settings
+from woqgemm.measuring.layer import Layer
+from woqgemm.measuring.limits import copy_count
+from woqgemm.measuring.timing import Unavailable
 
 _INT4_GROUP_SIZES = (256, 128, 64, 32)
 

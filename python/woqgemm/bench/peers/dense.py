@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from woqgemm.bench.contender import Call, Rotation, copy_count, torch_dtype
-from woqgemm.bench.layer import Layer
+from woqgemm.bench.contender import Call, Rotation, torch_dtype
 from woqgemm.bench.peers import Makers
 from woqgemm.bench.settings import Settings
+from woqgemm.measuring.layer import Layer
+from woqgemm.measuring.limits import copy_count
 
 
 class Dense:

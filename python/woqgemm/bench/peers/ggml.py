@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from woqgemm.bench.contender import INT8_TOLERANCE, Unavailable
-from woqgemm.bench.layer import Layer
 from woqgemm.bench.peers import Makers
 from woqgemm.bench.peers.shim import ShimPeer, open_shim
 from woqgemm.bench.settings import Settings
+from woqgemm.measuring.layer import INT8_TOLERANCE, Layer
+from woqgemm.measuring.timing import Unavailable
 
 _TYPES = {"int8": "q8_0", "int4": "q4_0", "mxfp4": "mxfp4"}
 _BLOCK = 32

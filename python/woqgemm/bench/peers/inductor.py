@@ -18,10 +18,12 @@ from torch._inductor.codecache import PyCodeCache, write_atomic
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.nn.functional import pad
 
-from woqgemm.bench.contender import Call, Rotation, Unavailable, copy_count, fit
-from woqgemm.bench.layer import Layer
+from woqgemm.bench.contender import Call, Rotation, fit
 from woqgemm.bench.peers import Makers, aten
 from woqgemm.bench.settings import Settings
+from woqgemm.measuring.layer import Layer
+from woqgemm.measuring.limits import copy_count
+from woqgemm.measuring.timing import Unavailable
 
 # Inductor has other kernels for a fixed M below this. From here on, one with dynamic M serves.
 _DYNAMIC_FROM = 16

@@ -3,11 +3,11 @@
 import ctypes
 from functools import partial
 
-from woqgemm.bench.contender import FLOAT_TOLERANCE, Unavailable
-from woqgemm.bench.layer import Layer
 from woqgemm.bench.peers import Makers
 from woqgemm.bench.peers.shim import ShimPeer, open_shim
 from woqgemm.bench.settings import Settings
+from woqgemm.measuring.layer import FLOAT_TOLERANCE, Layer
+from woqgemm.measuring.timing import Unavailable
 
 
 def _make(library: ctypes.CDLL, dtype: str, layer: Layer, cold_bytes: int) -> ShimPeer:

@@ -8,10 +8,12 @@ import torch
 from onnx import TensorProto, helper
 from torch import Tensor
 
-from woqgemm.bench.contender import INT8_TOLERANCE, Call, Unavailable, copy_count, fit
-from woqgemm.bench.layer import Layer, ceil_div
+from woqgemm.bench.contender import Call, fit
 from woqgemm.bench.peers import Makers
 from woqgemm.bench.settings import Settings
+from woqgemm.measuring.layer import INT8_TOLERANCE, Layer, ceil_div
+from woqgemm.measuring.limits import copy_count
+from woqgemm.measuring.timing import Unavailable
 
 # The time for a weight at each block size, relative to the fastest; 8 bits, on AVX2.
 _BLOCK_COSTS = {256: 1.0, 128: 1.06, 64: 1.13}

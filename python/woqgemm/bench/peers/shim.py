@@ -8,8 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from woqgemm.bench.contender import Call, Unavailable, copy_count, fit, torch_dtype
-from woqgemm.bench.layer import Layer
+from woqgemm.bench.contender import Call, fit, torch_dtype
+from woqgemm.measuring.layer import Layer
+from woqgemm.measuring.limits import copy_count
+from woqgemm.measuring.timing import Unavailable
 
 
 def open_shim(directory: Path, name: str) -> ctypes.CDLL:

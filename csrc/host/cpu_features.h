@@ -1,0 +1,22 @@
+// Which instruction sets the running CPU, its OS and WOQGEMM_ISA allow.
+#ifndef WOQ_HOST_CPU_FEATURES_H_
+#define WOQ_HOST_CPU_FEATURES_H_
+
+#include <cstdint>
+#include <string>
+
+namespace woq {
+
+struct CpuFeatures {
+  std::string model;
+  uint32_t isas = 0;
+  bool fast_bf16_dot = false;  // see Machine
+  std::string report;          // a line for each instruction set: that it is used, or why it is not
+};
+
+// Asks the OS for AMX where the CPU has it. Refuses an unknown WOQGEMM_ISA.
+CpuFeatures detect_cpu_features();
+
+}  // namespace woq
+
+#endif  // WOQ_HOST_CPU_FEATURES_H_

@@ -1,0 +1,1 @@
+"""`woqgemm bench --model`: `race` runs each contender in a `worker` process."""

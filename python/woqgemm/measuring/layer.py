@@ -1,0 +1,135 @@
+"""Random operands to time, and the float64 result that a product of them is checked against."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from woqgemm.weights import QuantizedWeight
+
+# Results past these relative errors are wrong, not rounded.
+FLOAT_TOLERANCE = 1e-2
+INT8_TOLERANCE = 1e-1
+
+_E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
+# The NormalFloat4 values of the QLoRA paper.
+_NF4 = [
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+]
+_NIBBLE_VALUES = {
+    "int4": [code - 8.0 for code in range(16)],
+    "mxfp4": _E2M1 + [-value for value in _E2M1],
+    "nf4": _NF4,
+}
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A symmetric [n, k] weight, with codes and scales as `QuantizedWeight` takes them."""
+
+    format: str
+    group_size: int | None
+    n: int
+    k: int
+    codes: Tensor
+    scales: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
+
+    def weight(self) -> QuantizedWeight:
+        return QuantizedWeight(
+            self.codes, self.scales, self.format, group_size=self.group_size, in_features=self.k
+        )
+
+    def padded(self, n_multiple: int, k_multiple: int) -> "Layer":
+        """Rounds the sizes up, for a peer whose fast kernel needs that. x is padded with zeros."""
+        n, k = ceil_div(self.n, n_multiple) * n_multiple, ceil_div(self.k, k_multiple) * k_multiple
+        if (n, k) == (self.n, self.k):
+            return self
+        width = k if self.format == "int8" else ceil_div(k, 2)
+        groups = ceil_div(k, self.group_size or k)
+        codes = pad(self.codes, (0, width - self.codes.shape[1], 0, n - self.n))
+        scales = pad(self.scales, (0, groups - self.scales.shape[1], 0, n - self.n))
+        return replace(self, n=n, k=k, codes=codes, scales=scales)
+
+    def block_scales(self, block: int) -> Tensor:
+        """The scale of each block of k, for blocks that divide the groups."""
+        starts = torch.arange(0, self.k, block)
+        return self.scales[:, starts // (self.group_size or self.k)]
+
+    def nibbles(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        pairs = self.codes[rows]
+        return torch.stack((pairs & 15, pairs >> 4), dim=2).flatten(1)[:, : self.k]
+
+    def values(self, rows: Tensor | slice, dtype: torch.dtype) -> Tensor:
+        """Dequantizes some rows with plain torch."""
+        if self.format == "int8":
+            values = self.codes[rows].to(dtype)
+        else:
+            table = torch.tensor(_NIBBLE_VALUES[self.format], dtype=dtype)
+            pairs = torch.cartesian_prod(table, table).flip(1)
+            values = pairs.index_select(0, self.codes[rows].flatten().int())
+            values = values.view(-1, 2 * self.codes.shape[1])[:, : self.k]
+        scales = self.scales[rows].to(dtype)
+        if self.format == "mxfp4":
+            scales = torch.exp2(scales - 127)
+        if self.group_size:
+            scales = scales.repeat_interleave(self.group_size, dim=1)[:, : self.k]
+        return values * scales
+
+
+def random_layer(format: str, group_size: int | None, n: int, k: int) -> Layer:
+    """Random codes: no kernel's speed depends on them, and quantizing would take far longer."""
+    rng = np.random.default_rng([n, k])
+    width = k if format == "int8" else ceil_div(k, 2)
+    words = rng.bit_generator.random_raw(ceil_div(n * width, 8))
+    codes = torch.from_numpy(words.view(np.uint8)[: n * width].reshape(n, width))
+    if format == "int8":
+        codes = codes.view(torch.int8).clamp_(min=-127)
+    shape = (n, ceil_div(k, group_size or k))
+    if format == "mxfp4":
+        scales = torch.from_numpy(rng.integers(118, 122, shape, dtype=np.uint8))
+    else:
+        # Exact in bf16 and in fp16, so that every peer holds the very same weight.
+        scales = torch.from_numpy(rng.integers(128, 256, shape, dtype=np.uint8)) * 2.0**-18
+        scales = scales.bfloat16() if group_size else scales
+    return Layer(format, group_size, n, k, codes.clone(), scales)  # clone aligns to 64 bytes
+
+
+def random_x(m: int, k: int, dtype: torch.dtype) -> Tensor:
+    """Normal values, of which one in 512 is enlarged 20 times."""
+    generator = torch.Generator().manual_seed(m * k)
+    x = torch.randn(m * k, generator=generator)
+    x[torch.randint(m * k, (m * k // 512,), generator=generator)] *= 20
+    return x.view(m, k).to(dtype)
+
+
+def _spread_over(size: int, count: int) -> Tensor:
+    """Up to `count` indices, the first and the last among them."""
+    return torch.linspace(0, size - 1, min(size, count), dtype=torch.float64).round().long()
+
+
+class Reference:
+    """A sample of the rows and columns of `x @ W.T`, in float64."""
+
+    def __init__(self, layer: Layer) -> None:
+        self._columns = _spread_over(layer.n, 96)
+        self._weight = layer.values(self._columns, torch.float64)
+
+    def error(self, x: Tensor, y: Tensor) -> float:
+        """The relative L2 error of y."""
+        rows = _spread_over(len(x), 12)
+        expected = x[rows].double() @ self._weight.T
+        difference = y[rows][:, self._columns].double() - expected
+        return float(difference.norm() / expected.norm().clamp(min=1e-300))
