@@ -38,10 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _model_problems(args: argparse.Namespace, threads: int) -> list[Problem]:
     import torch
 
-    import woqgemm
+    from woqgemm.checkpoints import from_pretrained
+    from woqgemm.models import WoqLinear
 
     group_size: Any = "auto" if args.group_size is None else args.group_size or None
-    model = woqgemm.from_pretrained(args.model, args.format, group_size=group_size)
+    model = from_pretrained(args.model, args.format, group_size=group_size)
     names = {getattr(torch, name): short for short, name in DTYPES.items()}
     return [
         replace(
@@ -51,7 +52,7 @@ def _model_problems(args: argparse.Namespace, threads: int) -> list[Problem]:
             dtype=args.dtype or names[model.dtype],
         )
         for layer in model.modules()
-        if isinstance(layer, woqgemm.WoqLinear)
+        if isinstance(layer, WoqLinear)
         for problem in options.problems_of(
             args, settings.Shape(layer.out_features, layer.in_features, _ROWS), threads
         )

@@ -15,9 +15,9 @@ from torch._inductor import config as inductor_config
 from torch._inductor import cpu_vec_isa
 from torch._inductor.codecache import PyCodeCache
 
-from woqgemm import from_pretrained
 from woqgemm.bench.model import seeded
 from woqgemm.bench.model.request import Request
+from woqgemm.checkpoints import from_pretrained
 from woqgemm.measuring.timing import Unavailable
 from woqgemm.models import WoqLinear, decode, decode_llama
 from woqgemm.models.experts import WoqExperts
