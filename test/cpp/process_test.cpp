@@ -4,7 +4,9 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
+#include <filesystem>
 #include <fstream>
 #include <new>
 #include <thread>
@@ -44,7 +46,7 @@ TEST_P(Processes, AllOfYIsWrittenWhenOpenMpGrantsFewerThreads) {
 }
 
 TEST_P(Processes, ConcurrentCallersOfOneWeightGetTheSerialBits) {
-  Call call(shaped(5, 33, 200));
+  Call call(shaped(5, 17, 70));
   const PackedWeight packed = pack(call.weight.view());
   const WeightView weight(packed);
   const Machine described = machine();
@@ -63,11 +65,11 @@ TEST_P(Processes, ConcurrentCallersOfOneWeightGetTheSerialBits) {
   std::vector<std::thread> callers(8);
   for (std::thread& caller : callers) {
     caller = std::thread([&] {
-      for (int i = 0; i < 125; ++i) right += bits_on(i % 25 == 0 ? 2 : 1) == serial ? 1 : 0;
+      for (int i = 0; i < 1000; ++i) right += bits_on(i % 200 == 0 ? 2 : 1) == serial ? 1 : 0;
     });
   }
   for (std::thread& caller : callers) caller.join();
-  EXPECT_EQ(right, 1000);
+  EXPECT_EQ(right, 8000);
 }
 
 TEST_P(Processes, AForkedChildGetsTheSameBitsAndDoesNotHang) {
@@ -140,6 +142,21 @@ TEST(LargeShapes, ScratchIsBoundedHoweverManyRowsThereAre) {
     return held;
   };
   EXPECT_LT(held_after(20000), held_after(2000) * 2);
+}
+
+// OpenMP ends a process that cannot start a thread.
+TEST(Memory, AnAbsurdCountOfThreadsStartsNoMoreThanThereAreCpus) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // after a plain fork, none would be started
+  Call call(shaped(1, 5000, 64));
+  const auto child = [&] {
+    Options options = call.options();
+    options.threads = 1 << 30;
+    woq_linear(call.x.view(), pack(call.weight.view(), options.threads), call.y.view(), options);
+    const std::filesystem::directory_iterator threads("/proc/self/task");
+    _exit(std::distance(threads, {}) <= std::max(omp_get_num_procs(), omp_get_max_threads()) ? 0
+                                                                                             : 1);
+  };
+  EXPECT_EXIT(child(), testing::ExitedWithCode(0), "");
 }
 
 // Every row and column is the same byte, so the weight is huge only once it is packed.
