@@ -1,6 +1,8 @@
 """What is public stays. public_api.txt only grows: run this file to add new lines to it."""
 
+import argparse
 import inspect
+import itertools
 import re
 from pathlib import Path
 
@@ -8,9 +10,11 @@ import torch
 
 import woqgemm
 from woqgemm import experts_op, ops
+from woqgemm.cli.main import _build_parser
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
-HEADERS = Path(__file__).parents[2] / "csrc/include/woq"
+ROOT = Path(__file__).parents[2]
+HEADERS = ROOT / "csrc/include/woq"
 
 
 def parameters(name, function):
@@ -44,6 +48,8 @@ def cpp_api():
     for header in sorted(HEADERS.glob("*.h")):
         code = re.sub(r"//.*|^#.*", "", header.read_text(), flags=re.MULTILINE)
         code = re.sub(r"private:.*?(?=^};)", "", code, flags=re.DOTALL | re.MULTILINE)
+        code = re.sub(r"(\)(?: const)?)\s*(?::[^{;]*)?{[^{}]*}", r"\1;", code)  # inline bodies
+        code = code.replace("public:", "")
         for scope in re.finditer(
             r"^(?:struct|class|enum)[^;{]*{.*?};$", code, re.DOTALL | re.MULTILINE
         ):
@@ -56,8 +62,25 @@ def cpp_api():
             yield f"{header.name}: {' '.join(declaration.split())}"
 
 
+def commands():
+    """Each flag, with a line for each of its choices, and each argument by its place."""
+    (chooser,) = [a for a in _build_parser()._actions if isinstance(a, argparse._SubParsersAction)]
+    for name, parser in chooser.choices.items():
+        places = itertools.count()
+        for action in parser._actions:
+            for flag in action.option_strings or [f"<{next(places)}>"]:
+                yield f"woqgemm {name} {flag}"
+                yield from (f"woqgemm {name} {flag} {choice}" for choice in action.choices or ())
+
+
+def environment_variables():
+    for pattern in ("csrc/**/*.cpp", "python/**/*.py"):
+        for path in sorted(ROOT.glob(pattern)):
+            yield from re.findall(r'"(WOQGEMM_\w+)"', path.read_text())
+
+
 def current_api():
-    return [*python_api(), *operators(), *cpp_api()]
+    return [*python_api(), *operators(), *cpp_api(), *commands(), *environment_variables()]
 
 
 def test_nothing_public_was_removed_or_changed():
