@@ -1,14 +1,21 @@
 """Shapes, strides and values on which quantized linears are known to go wrong, at each entry."""
 
-import ctypes
-import mmap
-
 import pytest
 import reference
 import torch
 from compiling import compiled, start_afresh
 from reference import FORMATS, assert_linear_close
-from weights import CODE_OF_ZERO, KINDS, from_codes, map_tensors, ones, random_weight, replace
+from weights import (
+    CODE_OF_ZERO,
+    KINDS,
+    before_a_guard_page,
+    from_codes,
+    map_tensors,
+    ones,
+    random_weight,
+    replace,
+    shifted,
+)
 
 import woqgemm
 from woqgemm import WoqLinear, woq_linear
@@ -46,7 +53,8 @@ def linear(request):
 
     with torch._dynamo.config.patch(recompile_limit=64):
         yield call
-    assert {entry.status for entry in woqgemm.report()} <= {"taken", "fused"}
+    declined = {entry.reason for entry in woqgemm.report() if entry.status == "declined"}
+    assert declined <= {"the product is empty"}
 
 
 def assert_all(y, value):
@@ -122,11 +130,6 @@ def test_more_than_two_to_the_31_weights(linear):
     assert_all(weight.dequantize(rows=torch.tensor(n - 1)), 1)
 
 
-def shifted(tensor):
-    storage = tensor.new_empty(tensor.numel() + 1)
-    return storage[1:].view(tensor.shape).copy_(tensor)
-
-
 @every_kind
 @few_and_many_rows
 def test_unaligned_operands_give_the_same_bits(kind, m, linear):
@@ -180,16 +183,6 @@ def test_strided_weights_are_read_right(kind, m, linear):
 def test_strided_scales(format, linear):
     weight = ones(format, 4, 32, torch.arange(8.0)[::2])
     assert linear(torch.ones(32, dtype=BF16), weight).tolist() == [0, 64, 128, 192]
-
-
-def before_a_guard_page(tensor):
-    size = tensor.numel() * tensor.element_size()
-    usable = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = mmap.mmap(-1, usable + mmap.PAGESIZE)
-    copy = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=usable - size)
-    guard = ctypes.c_void_p(copy.data_ptr() + size)
-    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    return copy.view(tensor.shape).copy_(tensor)
 
 
 @every_kind

@@ -1,4 +1,7 @@
-"""Weights for tests: random ones of each kind, and ones whose products are known."""
+"""Weights for tests: random ones, ones whose products are known, and awkward places for them."""
+
+import ctypes
+import mmap
 
 import reference
 import torch
@@ -47,3 +50,18 @@ def replace(weight, **fields):
 def map_tensors(weight, function):
     tensors = {name: t for name, t in vars(weight).items() if torch.is_tensor(t)}
     return replace(weight, **{name: function(t) for name, t in tensors.items()})
+
+
+def shifted(tensor):
+    storage = tensor.new_empty(tensor.numel() + 1)
+    return storage[1:].view(tensor.shape).copy_(tensor)
+
+
+def before_a_guard_page(tensor):
+    size = tensor.numel() * tensor.element_size()
+    usable = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = mmap.mmap(-1, usable + mmap.PAGESIZE)
+    copy = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=usable - size)
+    guard = ctypes.c_void_p(copy.data_ptr() + size)
+    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return copy.view(tensor.shape).copy_(tensor)
