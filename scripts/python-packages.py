@@ -47,6 +47,12 @@ def requirements_of(extra: str) -> list[str]:
     return found
 
 
+def at_lower_bound(text: str) -> str:
+    requirement = Requirement(text)
+    (bound,) = [clause.version for clause in requirement.specifier if clause.operator == ">="]
+    return f"{requirement.name}=={bound}"
+
+
 def install_torch(version: str) -> bool:
     """Tries pip's own sources for a CPU build, then PyTorch's index, then takes any build."""
     wanted = f"torch=={version}"
@@ -81,6 +87,7 @@ def main() -> int:
     parser.add_argument("extras", nargs="*", help="optional dependencies to include")
     parser.add_argument("--link", action="store_true", help="make the checkout importable")
     parser.add_argument("--torch", help="install this release, whichever is there")
+    parser.add_argument("--oldest", action="store_true", help="install every lower bound")
     args = parser.parse_args()
 
     has_torch = is_installed(f"torch=={args.torch}" if args.torch else "torch")
@@ -88,7 +95,9 @@ def main() -> int:
         return 1
     wanted = PROJECT["project"]["dependencies"] + PROJECT["build-system"]["requires"]
     wanted += [r for extra in args.extras for r in requirements_of(extra)]
-    if shutil.which("cmake"):
+    if args.oldest:
+        wanted = [at_lower_bound(r) for r in wanted]
+    elif shutil.which("cmake"):
         wanted = [r for r in wanted if Requirement(r).name != "cmake"]
     missing = [r for r in dict.fromkeys(wanted) if not is_installed(r)]
     if missing:

@@ -1,5 +1,6 @@
 """Generates one sequence with as little as possible between a model's matrix products."""
 
+import inspect
 from typing import Any, Protocol
 
 import torch
@@ -28,6 +29,9 @@ class ForwardDecoder:
             from woqgemm.inductor import backend
 
             self._step = torch.compile(model, backend=backend)
+        # transformers has renamed the argument, and the result's field with it.
+        renamed = "cache" in inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if renamed else "past_key_values"
         self._cache: Any = None
         self._length = 0
 
@@ -46,11 +50,11 @@ class ForwardDecoder:
         output = forward(
             input_ids=tokens,
             position_ids=torch.arange(start, self._length)[None],
-            cache=self._cache,
             use_cache=True,
             logits_to_keep=1,
+            **{self._cache_name: self._cache},
         )
-        self._cache = output.cache
+        self._cache = getattr(output, self._cache_name)
         logits: Tensor = output.logits[:, -1].float()
         return logits
 
