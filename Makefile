@@ -13,20 +13,30 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 SOURCES = $(shell find csrc templates test benchmarks examples -name '*.h' -o -name '*.cpp')
 
+# All that the goals need is asked for first, so that a user without root rights gets one list.
+# $(call for_goals,PATTERNS,PACKAGES) is the packages, if one of the goals matches.
+for_goals = $(if $(filter $1,$(MAKECMDGOALS)),$2)
+SYSTEM_PACKAGES = g++ python3-venv
+SYSTEM_PACKAGES += $(call for_goals,demo test% bench% hardware-report,python3-dev)  # torch.compile
+SYSTEM_PACKAGES += $(call for_goals,test% lint hardware-report,\
+  libgtest-dev libbenchmark-dev libxbyak-dev libdnnl-dev)
+OPTIONAL_PACKAGES =
+
 .DEFAULT_GOAL := build
-.PHONY: venv configure build lint format demo clean
-.PHONY: test-packages test-build test test-newest-torch test-full
+.PHONY: system-packages venv configure build lint format demo clean
+.PHONY: test-packages test-build test test-newest-torch test-oldest test-full
 .NOTPARALLEL:
 
-$(PYTHON):
-	scripts/system-packages.sh g++ python3-venv
+system-packages:
+	@scripts/system-packages.sh $(SYSTEM_PACKAGES) --optional $(OPTIONAL_PACKAGES)
+
+$(PYTHON): | system-packages
 	python3 -m venv $(VENV)
 
 venv: $(PYTHON)
 	@$(PYTHON) scripts/python-packages.py $(if $(filter file,$(origin VENV)),--link) models
 
 configure: venv
-	@scripts/system-packages.sh g++
 	@cmake -S . -B build -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
 	  -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DPython_EXECUTABLE=$(PYTHON) -DWOQ_BUILD_TORCH=ON \
 	  $(CMAKE_FLAGS)
@@ -37,7 +47,6 @@ build: configure
 	@cmake --install build --prefix python --component python
 
 test-packages: venv
-	@scripts/system-packages.sh g++ libgtest-dev libbenchmark-dev libxbyak-dev libdnnl-dev
 	@$(PYTHON) scripts/python-packages.py test
 
 test-build: test-packages build
@@ -56,7 +65,18 @@ test-newest-torch: test-packages build
 	scripts/test-on-torch.sh $(PYTHON) $(abspath $(DEPS))/torch-$(NEWEST_TORCH) $(NEWEST_TORCH) \
 	  $(TORCH_API_TESTS)
 
-test-full:: test test-newest-torch
+# The Python tests on a package that is built and run with every dependency at its lower bound.
+OLDEST_PYTHON ?= python3
+OLDEST = $(abspath $(DEPS))/oldest
+test-oldest: export PYTHONPATH :=
+test-oldest: export PATH := $(OLDEST)/bin:$(PATH)
+test-oldest: system-packages
+	test -d $(OLDEST) || $(OLDEST_PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python scripts/python-packages.py --oldest test
+	$(OLDEST)/bin/python -m pip install -q --no-deps --no-build-isolation --force-reinstall .
+	$(OLDEST)/bin/python -m pytest -q
+
+test-full:: test test-newest-torch test-oldest
 	$(PYTHON) -m pytest -q -m slow
 
 lint: test-build

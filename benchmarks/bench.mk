@@ -8,6 +8,8 @@ ONEDNN := $(abspath $(DEPS))/onednn
 PEERS := $(abspath $(DEPS))/peers
 CONDA ?= $(shell command -v micromamba mamba conda | head -n 1)
 
+SYSTEM_PACKAGES += $(call for_goals,bench% microbench peers,libbenchmark-dev libxbyak-dev)
+
 .PHONY: bench microbench peers bench-packages
 
 bench: peers build
@@ -19,7 +21,6 @@ microbench: bench-packages configure
 	build/benchmarks/woq_microbench $(MICROBENCH)
 
 bench-packages: venv
-	@scripts/system-packages.sh g++ libbenchmark-dev libxbyak-dev
 	@$(PYTHON) scripts/python-packages.py bench
 
 peers: bench-packages $(LLAMA)/lib/libllama.so $(ONEDNN)/lib/libdnnl.so

@@ -22,6 +22,14 @@ target_link_libraries(conformance_static PRIVATE
 target_link_options(conformance_static PRIVATE -static -fopenmp)
 add_dependencies(conformance_static woq_core)
 
+add_library(woq_fuzz_entry OBJECT fuzz.cpp)
+target_link_libraries(woq_fuzz_entry PUBLIC woq_test_headers)
+if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
+  add_executable(fuzz)
+  target_link_libraries(fuzz PRIVATE woq_fuzz_entry woq_test_support woq_core)
+  target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
+endif()
+
 if(CMAKE_CROSSCOMPILING)
   return()
 endif()
@@ -54,9 +62,7 @@ endif()
 # The tests ask for more threads than there may be CPUs.
 set_tests_properties(conformance suites PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 
-# Another sanitizer could not share a program with the model's.
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64" AND WOQ_LAST_ISA STREQUAL "amx"
-    AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64" AND WOQ_LAST_ISA STREQUAL "amx")
   add_subdirectory(../emulation/model model)
 endif()
 

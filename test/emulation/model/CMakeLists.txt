@@ -6,8 +6,13 @@ if(NOT WOQ_HOST_HAS_AVX2)
   return()
 endif()
 
-# The library's generated units with the model's vocabulary, under AddressSanitizer. They come before
-# woq_core when a program is linked, and so take the place of the archive's own.
+# AddressSanitizer, unless the whole build has a sanitizer of its own.
+if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+  set(sanitizer -fsanitize=address -fno-sanitize-address-use-after-scope)
+endif()
+
+# The library's generated units with the model's vocabulary. They come before woq_core when a program
+# is linked, and so take the place of the archive's own.
 file(GLOB vocabulary CONFIGURE_DEPENDS vocabulary/*.h)
 set(units "")
 foreach(source IN LISTS WOQ_GENERATED_SOURCES)
@@ -23,10 +28,10 @@ endforeach()
 add_library(woq_model OBJECT ${units} machine.cpp cpu_features.cpp)
 target_include_directories(woq_model PUBLIC ..)
 target_link_libraries(woq_model PUBLIC woq_test_headers)
-target_link_options(woq_model PUBLIC -fsanitize=address)
+target_link_options(woq_model PUBLIC ${sanitizer})
 set_source_files_properties(machine.cpp PROPERTIES COMPILE_OPTIONS "-O3;-mavx2;-mfma")
 set_source_files_properties(${units} PROPERTIES COMPILE_OPTIONS
-  "-Og;-mavx2;-mfma;-mf16c;-fsanitize=address;-fno-sanitize-address-use-after-scope;-Wno-psabi;-Wno-unused-function")
+  "-Og;-mavx2;-mfma;-mf16c;${sanitizer};-Wno-psabi;-Wno-unused-function")
 
 add_executable(model_conformance)
 target_link_libraries(model_conformance PRIVATE

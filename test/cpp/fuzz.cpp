@@ -1,0 +1,61 @@
+// libFuzzer's entry to the two parsers in C++. Input that starts as a packed weight does is one.
+#include <stdexcept>
+#include <string_view>
+
+#include "plan/tuning.h"
+#include "support/packed_bytes.h"
+#include "support/reference.h"
+#include "support/runner.h"
+
+namespace woq::test {
+namespace {
+
+// The fuzzer could never find a checksum, so it is given the right one.
+void use_packed_weight(Bytes bytes) {
+  if (bytes.size() >= kTagBytes) reseal(bytes);
+  const QuantizedWeight weight = PackedWeight::view(bytes.data(), bytes.size()).describe();
+  // A weight with no rows or no columns can be huge the other way, and so would x or y be.
+  if (weight.codes.rows + weight.in_features < 100000) try_to_use(bytes);
+}
+
+// The call of the first entry of golden/tuning-v1.json.
+void use_tuning_table(std::string_view text) {
+  Machine machine;
+  machine.cpus = 2;
+  machine.tuning = std::make_shared<TuningTable>(parse_tuning_table(text, "Example \xC2\xAE CPU"));
+  static Call call([] {
+    Spec spec;
+    spec.m = 9;
+    spec.n = 70;
+    spec.k = 2100;
+    spec.weight.format = Format::kInt4;
+    spec.weight.group_size = 128;
+    spec.threads = 2;
+    return spec;
+  }());
+  static const Reference reference(call);
+  if (machine.tuning->plans.empty()) return;
+  Runner runner(call, machine);
+  runner.run(runner.default_plan());
+  if (const std::string error = find_error(call.y, reference); !error.empty()) {
+    throw std::runtime_error(error);
+  }
+}
+
+}  // namespace
+}  // namespace woq::test
+
+// NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  const std::string_view input(reinterpret_cast<const char*>(data), size);
+  try {
+    if (input.substr(0, 4) == "WOQP") {
+      woq::test::use_packed_weight({input.begin(), input.end()});
+    } else {
+      woq::test::use_tuning_table(input);
+    }
+  } catch (const std::invalid_argument&) {
+    return 0;  // a refusal is right; any other exception ends the run
+  }
+  return 0;
+}
