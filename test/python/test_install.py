@@ -1,30 +1,30 @@
-"""A wheel, an sdist and a git URL each install into a new environment, and run a model there."""
+"""A wheel, an sdist and a git URL each install into a new environment, and run the demo there."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
+from checkpoints import tiny_models
 
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 
-JOB = """
-import sys, torch, woqgemm
+# The demo's first steps, which must need no compiler.
+EAGER_JOB = """
+import sys, torch, transformers, woqgemm
 
 assert woqgemm.__file__.startswith(sys.prefix), woqgemm.__file__
-torch.manual_seed(0)
-model = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.ReLU(), torch.nn.Linear(96, 10))
-x = torch.randn(5, 64)
-with torch.no_grad():
-    expected = model(x)
-    model = woqgemm.quantize_model(model, "int8")
-    if sys.argv[1] == "compiled":
-        model = torch.compile(model, backend="woqgemm", fullgraph=True)
-    assert (model(x) - expected).norm() < 0.02 * expected.norm()
+model, tokens = transformers.AutoModelForCausalLM.from_pretrained("model"), torch.arange(9)[None]
+expected = model(tokens).logits
+model = woqgemm.quantize_model(model, "int8")
+assert (model(tokens).logits - expected).norm() < 0.03 * expected.norm()
+assert model.generate(tokens, min_new_tokens=4, max_new_tokens=4).shape == (1, 13)
 """
 
 
@@ -59,7 +59,7 @@ def environment(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_an_installed_package_runs_a_model(source, clone, environment, tmp_path):
+def test_an_installed_package_runs_the_demo(source, clone, environment, tmp_path):
     python = environment / "python"
     if source == "wheel":
         run(python, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, clone, cwd=tmp_path)
@@ -70,13 +70,19 @@ def test_an_installed_package_runs_a_model(source, clone, environment, tmp_path)
         target = next(tmp_path.glob("woqgemm-*.tar.gz"))
     else:
         target = f"git+{clone.as_uri()}"
-    run(python, "-m", "pip", "install", target, cwd=tmp_path)
+    url = target if source == "git" else target.as_uri()
+    run(python, "-m", "pip", "install", f"woqgemm[models] @ {url}", cwd=tmp_path)
 
-    run(python, "-c", JOB, "eager", cwd=tmp_path, PATH=str(environment), CXX="no-compiler")
+    tiny_models.save(tmp_path / "model")
+    tiny_models.save_tokenizer(tmp_path / "model")
+    run(python, "-c", EAGER_JOB, cwd=tmp_path, PATH=str(environment), CXX="no-compiler")
+    demo = shutil.copy(clone / "examples/demo.py", tmp_path)
+    arguments = ("--model", "model", "--prompt", "w7 w8", "--tokens", "4")
     cache = tmp_path / "inductor"
-    output = run(python, "-c", JOB, "compiled", cwd=tmp_path, TORCHINDUCTOR_CACHE_DIR=str(cache))
-    assert "woqgemm" not in output, "the backend warned, so it may have called the prebuilt op"
-    assert any("woq" in path.read_text() for path in cache.rglob("*.cpp"))
+    output = run(python, demo, *arguments, cwd=tmp_path, TORCHINDUCTOR_CACHE_DIR=str(cache))
+    assert "Model: model" in output
+    assert re.search(r"up_proj.* fused +int8 .* \w+_(int16|bf16|fp32)", output), output
+    assert "Warning" not in output
     assert "torch" in run(environment / "woqgemm", "info", cwd=tmp_path)
     package = next(environment.parent.glob("lib/python*/site-packages/woqgemm"))
     assert (package / "include/woq/linear.h").exists()
