@@ -32,7 +32,10 @@ test-tsan: export TSAN_OPTIONS := halt_on_error=1 ignore_noninstrumented_modules
 test-tsan: test-packages
 	$(call cpp_tests,tsan,clang++,-O1 -g1 -fsanitize=thread,$(UNSANITIZABLE):OneDnn.*:*Forked*)
 
+# LLVM 14's OpenMP leaks in any program whose teams change size. test-asan looks for our leaks.
+test-clang: export ASAN_OPTIONS := detect_leaks=0
 test-clang: test-packages
+	$(call cpp_build,clang,clang++,-O2 -Werror,all,-DWOQ_BUILD_TORCH=ON -DWOQ_BUILD_BENCHMARKS=ON)
 	$(call cpp_tests,clang,clang++,-O2 -Werror,)
 
 # The parsers come before any choice of engine, so the portable one will do.

@@ -31,7 +31,7 @@ target_link_libraries(woq_model PUBLIC woq_test_headers)
 target_link_options(woq_model PUBLIC ${sanitizer})
 set_source_files_properties(machine.cpp PROPERTIES COMPILE_OPTIONS "-O3;-mavx2;-mfma")
 set_source_files_properties(${units} PROPERTIES COMPILE_OPTIONS
-  "-Og;-mavx2;-mfma;-mf16c;${sanitizer};-Wno-psabi;-Wno-unused-function")
+  "-Og;-mavx2;-mfma;-mf16c;${sanitizer};-Wno-psabi;-Wno-unused-function;-Wno-unused-const-variable")
 
 add_executable(model_conformance)
 target_link_libraries(model_conformance PRIVATE
