@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <new>
 
 #include "base/names.h"
@@ -63,6 +64,18 @@ Stack& take_bias(Stack& stack, OptionalTensor* bias) {
 }
 
 }  // namespace
+
+// LibTorch 2.13's own conversion leaks a copy of every string.
+template <>
+std::string Stack::take<std::string>() {
+  const std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> handle(take<StringHandle>(),
+                                                                             torch_delete_string);
+  size_t length = 0;
+  const char* text = nullptr;
+  TORCH_ERROR_CODE_CHECK(torch_string_length(handle.get(), &length));
+  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle.get(), &text));
+  return {text, length};
+}
 
 DType parse_dtype(const char* name, int32_t dtype) {
   const auto& dtypes = torch_dtypes();

@@ -33,6 +33,9 @@ class Stack {
   StableIValue* next_;
 };
 
+template <>
+std::string Stack::take<std::string>();
+
 // `str format, int group_size, int in_features`
 struct LayoutArguments {
   explicit LayoutArguments(Stack& stack);
