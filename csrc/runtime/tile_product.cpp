@@ -162,8 +162,8 @@ void TileProduct::multiply_segment(const Tile& tile, const WeightView& weight, i
     // What was read in place was not gathered.
     for (int32_t i = 0, last = -1; done != 0 && i < count; ++i) {
       const int32_t step = outliers[i].k / kernel::kStep;
-      if (step != last)
-        reader_.read_codes(piece, step * kernel::kStep, kernel::kStep, scratch, product.b);
+      if (step == last) continue;
+      reader_.read_codes(piece, step * kernel::kStep, kernel::kStep, scratch, product.b);
       last = step;
     }
     product.c.values = c + row * ldc_;
