@@ -46,6 +46,8 @@ def encode(tokenizer: Any, prompt: str) -> list[int]:
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    elif prompt.endswith("?"):  # a base model would follow a bare question with blank lines
+        prompt = f"Question: {prompt}\nAnswer:"
     return list(tokenizer(prompt).input_ids)
 
 
