@@ -69,7 +69,7 @@ def test_an_installed_package_runs_the_demo(source, clone, environment, tmp_path
         run(sys.executable, "-c", build, tmp_path, cwd=clone)
         target = next(tmp_path.glob("woqgemm-*.tar.gz"))
     else:
-        target = f"git+{clone.as_uri()}"
+        target = f"git+file://localhost{clone}"  # older pips refuse such a URL without a host
     url = target if source == "git" else target.as_uri()
     run(python, "-m", "pip", "install", f"woqgemm[models] @ {url}", cwd=tmp_path)
 
