@@ -103,6 +103,17 @@ def test_load_state_dict_reaches_a_compiled_layer():
     assert torch.equal(run(x), before * 2)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "nf4"])
+def test_load_state_dict_reaches_a_compiled_four_bit_layer(format):
+    old, new = (QuantizedWeight(**random_fields(format, 48, K)) for _ in range(2))
+    layer = WoqLinear(old)
+    run, x = compiled(layer), torch.randn(5, K).bfloat16()
+    assert_linear_close(run(x), x, old)
+    layer.load_state_dict(WoqLinear(new).state_dict())
+    assert_linear_close(run(x), x, new)
+
+
 def _store_twice(y, r, i):
     return y, y.tanh()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from compiling import compiled, start_afresh
 from reference import FORMATS, assert_linear_close
 from weights import random_weight
 
@@ -37,8 +38,18 @@ def test_the_bits_do_not_depend_on_the_thread_count(format, m, prepare, restore_
     assert all(torch.equal(y, results[0]) for y in results)
 
 
-def test_eight_threads_share_one_layer():
-    layer = WoqLinear(random_weight("int4-zeros", 64, 256))
+eager_and_compiled = pytest.mark.parametrize(
+    "mode", ["eager", pytest.param("compiled", marks=pytest.mark.slow)]
+)
+
+
+@eager_and_compiled
+@pytest.mark.parametrize("format", FORMATS)
+def test_eight_threads_share_one_layer(format, mode):
+    layer = WoqLinear(random_weight(format, 64, 256))
+    if mode == "compiled":
+        start_afresh()
+        layer = compiled(layer, dynamic=True)
     inputs = [torch.randn(1 + i, 256, dtype=torch.bfloat16) for i in range(8)]
     serial = [layer(x) for x in inputs]
 
@@ -60,17 +71,24 @@ def test_the_process_has_one_openmp_runtime():
     assert len(runtimes) == 1, runtimes
 
 
-def test_fewer_threads_than_asked_for_one_cpu_and_a_fork():
+@eager_and_compiled
+def test_fewer_threads_than_asked_for_one_cpu_and_a_fork(mode):
     run_python(
         """
-        import os, signal, torch, woqgemm
+        import os, signal, sys, torch, woqgemm
 
-        weights = [woqgemm.quantize(torch.randn(512, 1024), f) for f in ("int8", "int4", "nf4")]
+        weights = [woqgemm.quantize(torch.randn(512, 1024), f) for f in sys.argv[2:]]
         weights += [w.pack() for w in weights]
-        calls = [(torch.randn(m, 1024).bfloat16(), w) for m in (1, 40) for w in weights]
+        inputs = [torch.randn(m, 1024).bfloat16() for m in (1, 40)]
+
+        def products():
+            return [woqgemm.woq_linear(x, w) for x in inputs for w in weights]
+
+        if sys.argv[1] == "compiled":
+            products = torch.compile(products, backend="woqgemm", fullgraph=True)
 
         def results():  # as lists: torch's own parallel loops hang after a fork
-            return [woqgemm.woq_linear(x, w).tolist() for x, w in calls]
+            return [y.tolist() for y in products()]
 
         torch.set_num_threads(1)
         serial = results()
@@ -83,6 +101,8 @@ def test_fewer_threads_than_asked_for_one_cpu_and_a_fork():
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         assert results() == serial
         """,
+        mode,
+        *FORMATS,
         OMP_THREAD_LIMIT="3",
     )
 
