@@ -6,6 +6,7 @@
 #include "support/packed_bytes.h"
 #include "support/reference.h"
 #include "support/runner.h"
+#include "support/tuned_call.h"
 
 namespace woq::test {
 namespace {
@@ -18,21 +19,11 @@ void use_packed_weight(Bytes bytes) {
   if (weight.codes.rows + weight.in_features < 100000) try_to_use(bytes);
 }
 
-// The call of the first entry of golden/tuning-v1.json.
 void use_tuning_table(std::string_view text) {
   Machine machine;
   machine.cpus = 2;
-  machine.tuning = std::make_shared<TuningTable>(parse_tuning_table(text, "Example \xC2\xAE CPU"));
-  static Call call([] {
-    Spec spec;
-    spec.m = 9;
-    spec.n = 70;
-    spec.k = 2100;
-    spec.weight.format = Format::kInt4;
-    spec.weight.group_size = 128;
-    spec.threads = 2;
-    return spec;
-  }());
+  machine.tuning = std::make_shared<TuningTable>(parse_tuning_table(text, kTunedCpu));
+  static Call call(tuned_spec());
   static const Reference reference(call);
   if (machine.tuning->plans.empty()) return;
   Runner runner(call, machine);

@@ -11,11 +11,10 @@
 #include "plan/planner.h"
 #include "scratch_folder.h"
 #include "suite.h"
+#include "support/tuned_call.h"
 
 namespace woq::test {
 namespace {
-
-constexpr const char* kCpu = "Example \xC2\xAE CPU";
 
 std::string fixture() {
   std::ifstream file(WOQ_GOLDEN_DIR "/tuning-v1.json");
@@ -27,7 +26,7 @@ std::string fixture_with(const std::string& old_text, const std::string& new_tex
   return text.replace(text.find(old_text), old_text.size(), new_text);
 }
 
-Machine tuned(const std::string& text, const char* cpu = kCpu, uint32_t more_isas = 0) {
+Machine tuned(const std::string& text, const char* cpu = kTunedCpu, uint32_t more_isas = 0) {
   Machine machine;
   machine.cpus = 2;
   machine.isas |= more_isas;
@@ -35,16 +34,7 @@ Machine tuned(const std::string& text, const char* cpu = kCpu, uint32_t more_isa
   return machine;
 }
 
-// The call of the fixture's first entry.
-Spec tuned_spec() {
-  Spec spec = shaped(9, 70, 2100);
-  spec.weight.format = Format::kInt4;
-  spec.weight.group_size = 128;
-  spec.threads = 2;
-  return spec;
-}
-
-// The problem of its second.
+// The problem of the fixture's second entry.
 Problem decoding() {
   Problem problem;
   problem.m = 1;
@@ -93,7 +83,7 @@ TEST(Tuning, Version1StillReads) {
 }
 
 TEST(Tuning, AnEntryServesOnlyItsOwnKey) {
-  const Machine machine = tuned(fixture(), kCpu, bit_of(Isa::kAvx2));
+  const Machine machine = tuned(fixture(), kTunedCpu, bit_of(Isa::kAvx2));
   const auto is_tuned = [&](auto change) {
     Problem problem = decoding();
     change(problem);
@@ -111,9 +101,9 @@ TEST(Tuning, AnEntryServesOnlyItsOwnKey) {
 TEST(Tuning, NeverOverridesPrecisionIsaOrBatchInvariance) {
   const uint32_t avx2 = bit_of(Isa::kAvx2);
   Problem problem = decoding();
-  EXPECT_EQ(engine_for(problem, tuned(fixture(), kCpu, avx2)), "avx2 fp32");
+  EXPECT_EQ(engine_for(problem, tuned(fixture(), kTunedCpu, avx2)), "avx2 fp32");
   problem.batch_invariant = true;
-  EXPECT_EQ(engine_for(problem, tuned(fixture(), kCpu, avx2)), "avx2 int16");
+  EXPECT_EQ(engine_for(problem, tuned(fixture(), kTunedCpu, avx2)), "avx2 int16");
 
   problem = decoding();
   problem.precision = Precision::kExact;
@@ -121,7 +111,8 @@ TEST(Tuning, NeverOverridesPrecisionIsaOrBatchInvariance) {
     return fixture_with(R"("avx2 int16", "plan": {"engine": "avx2 fp32")",
                         quote(from) + R"(, "plan": {"engine": )" + quote(to));
   };
-  EXPECT_EQ(engine_for(problem, tuned(entry("avx2 fp32", "avx2 int16"), kCpu, avx2)), "avx2 fp32");
+  EXPECT_EQ(engine_for(problem, tuned(entry("avx2 fp32", "avx2 int16"), kTunedCpu, avx2)),
+            "avx2 fp32");
   EXPECT_EQ(engine_for(problem, tuned(entry("portable fp32", "avx2 fp32"))), "portable fp32");
 }
 
@@ -139,7 +130,7 @@ TEST(Tuning, MeasuredPeaksRankThePermittedEngines) {
 TEST(Tuning, ABadEntryIsLeftOutAndTheOthersStay) {
   for (const char* nc : {"0", "40", "-16", "1048576", "4294967312", "48.0", "null"}) {
     const TuningTable table =
-        parse_tuning_table(fixture_with(R"("nc": 48)", R"("nc": )" + std::string(nc)), kCpu);
+        parse_tuning_table(fixture_with(R"("nc": 48)", R"("nc": )" + std::string(nc)), kTunedCpu);
     EXPECT_EQ(table.plans.size(), 1) << nc;
     EXPECT_NE(table.complaint.find("nc"), std::string::npos) << table.complaint;
   }
@@ -148,7 +139,7 @@ TEST(Tuning, ABadEntryIsLeftOutAndTheOthersStay) {
 TEST(Tuning, AFileOfNoUseIsOnlyAWarning) {
   const ScratchFolder folder;
   const auto warning = [&](const std::string& path) {
-    const TuningFile file = read_tuning_file(path, kCpu);
+    const TuningFile file = read_tuning_file(path, kTunedCpu);
     EXPECT_EQ(file.table, nullptr);
     return file.warning;
   };
@@ -162,7 +153,7 @@ TEST(Tuning, AFileOfNoUseIsOnlyAWarning) {
   EXPECT_PRED2(has, warning(folder.path()), "not a file");
   ASSERT_EQ(mkfifo((folder.path() + "/pipe").c_str(), 0600), 0);
   EXPECT_PRED2(has, warning(folder.path() + "/pipe"), "not a file");
-  EXPECT_EQ(read_tuning_file(folder.write("good", fixture()), kCpu).table->plans.size(), 2);
+  EXPECT_EQ(read_tuning_file(folder.write("good", fixture()), kTunedCpu).table->plans.size(), 2);
 }
 
 std::string mutate(std::string text, Random& random) {

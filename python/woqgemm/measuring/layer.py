@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from woqgemm.nibbles import split_nibbles
 from woqgemm.weights import QuantizedWeight
 
 # Results past these relative errors are wrong, not rounded.
@@ -69,8 +70,7 @@ class Layer:
         return self.scales[:, starts // (self.group_size or self.k)]
 
     def nibbles(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        pairs = self.codes[rows]
-        return torch.stack((pairs & 15, pairs >> 4), dim=2).flatten(1)[:, : self.k]
+        return split_nibbles(self.codes[rows])[:, : self.k]
 
     def values(self, rows: Tensor | slice, dtype: torch.dtype) -> Tensor:
         """Dequantizes some rows with plain torch."""
