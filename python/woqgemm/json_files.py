@@ -8,8 +8,9 @@ from typing import Any
 def read_object(path: Path, *, most_bytes: int, **options: Any) -> dict[str, Any]:
     """Raises ValueError for a file that is too large, or holds anything but a JSON object."""
     with path.open("rb") as file:
-        # A pipe has no size, so the read is bounded too.
-        data = None if path.stat().st_size > most_bytes else file.read(most_bytes + 1)
+        # read() allocates all that it is asked for. A pipe has no size, so it gets the limit.
+        size = path.stat().st_size
+        data = None if size > most_bytes else file.read(size or most_bytes + 1)
     if data is None or len(data) > most_bytes:
         raise ValueError(f"{path} is too large: the limit is {most_bytes >> 20} MiB")
     try:
