@@ -1,4 +1,4 @@
-// Converts a row of x, which bf16 holds exactly, to pairs of bf16.
+// Rounds a row of x to pairs of bf16.
 //
 // The bf16 instructions take subnormals for zero, and sums are made before they are scaled. So a
 // value outside this range, or one that is not finite, becomes an outlier, which is multiplied in
@@ -44,8 +44,9 @@ int32_t convert_row(float* x, int32_t depth, const Conversion& how, std::byte* v
   for (int k = 0; k < depth;) {
     VF total{};
     for (const int block_end = smaller(k + how.block, depth); k < block_end; k += kLanes) {
-      total += load<VF>(x + k);
-      store_narrowed<int16_t>(values + 2 * k, permute_lanes(load<VI>(x + k), order) >> 16);
+      const VI rounded = as<VI>(round_to_bf16(load<VF>(x + k)) << 16);
+      total += as<VF>(rounded);
+      store_narrowed<int16_t>(values + 2 * k, permute_lanes(rounded, order) >> 16);
     }
     *blocks++ = {how.unit, 0, 0, sum_lanes(total)};
   }

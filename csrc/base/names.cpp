@@ -11,7 +11,7 @@ namespace {
 // Each in the order of its enumeration.
 constexpr const char* kDTypeNames[] = {"float32", "bfloat16", "float16", "float64", "int8",
                                        "uint8",   "int16",    "int32",   "int64"};
-constexpr const char* kPrecisionNames[] = {"auto", "exact", "int16", "int8"};
+constexpr const char* kPrecisionNames[] = {"auto", "exact", "int16", "int8", "bf16"};
 constexpr const char* kArithmeticNames[] = {"fp32", "int16", "int8", "bf16", "folded_bf16"};
 constexpr const char* kOrderNames[] = {"vertical", "horizontal"};
 

@@ -33,6 +33,7 @@ bool x_is_small_integers(const Problem& problem) {
 // Whether each weight may be rounded, once, to bf16. Rounding x to 8-bit integers may cost more, so
 // the precision that permits that permits this.
 bool may_round_weights(const Problem& problem) {
+  if (problem.precision == Precision::kBf16) return true;
   if (problem.precision == Precision::kInt8 && !problem.x_is_mxfp4) return true;
   const bool as_auto =
       problem.precision == Precision::kAuto || problem.precision == Precision::kInt8;
@@ -61,7 +62,7 @@ bool permits(const Problem& problem, const Engine& engine) {
       return problem.x_is_mxfp4 ? x_is_small_integers(problem) : precision == Precision::kInt8;
     case Arithmetic::kBf16:
     case Arithmetic::kFoldedBf16:
-      return problem.x_dtype == DType::kBFloat16 &&
+      return (problem.x_dtype == DType::kBFloat16 || precision == Precision::kBf16) &&
              (may_round_weights(problem) ||
               bf16_operands_are_exact(problem, engine.arithmetic == Arithmetic::kFoldedBf16));
     default:

@@ -92,7 +92,7 @@ Storage storage_of(const WeightView& weight) {
 }  // namespace
 
 void check_job(const Job& job) {
-  if (job.precision < Precision::kAuto || job.precision > Precision::kInt8) {
+  if (job.precision < Precision::kAuto || job.precision > Precision::kBf16) {
     refuse("precision is ", static_cast<int>(job.precision), ", which this release does not know");
   }
   const int64_t k = check_x(job);

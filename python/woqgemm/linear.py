@@ -22,7 +22,7 @@ def woq_linear(
     """Returns `x @ W.T + bias`, with the shapes of `torch.nn.functional.linear`.
 
     x is bf16, fp16 or fp32, or the result of `quantize(x, "mxfp4")`. `precision` says what may be
-    rounded: "exact", "auto", "int16" or "int8". `out_dtype` defaults to x's dtype, and to fp32 for
+    rounded: "exact", "auto", "bf16", "int16" or "int8". `out_dtype` defaults to x's dtype, and to fp32 for
     an MXFP4 x. With `batch_invariant`, a row's bits do not depend on the number of rows.
     """
     w = weight

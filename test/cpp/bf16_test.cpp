@@ -125,13 +125,15 @@ TEST_F(Choice, OperandsThatBf16CannotHoldStayInFp32WhenExact) {
   EXPECT_EQ(engine(), "avx512_fp32");
 }
 
-TEST_F(Choice, XIsNeverRoundedToBf16) {
+TEST_F(Choice, XIsRoundedToBf16OnlyOnRequest) {
   problem_.x_dtype = DType::kFloat16;
   EXPECT_EQ(engine(), "avx512_vnni_int16");
   problem_.x_dtype = DType::kFloat32;
   EXPECT_EQ(engine(), "avx512_fp32");
   problem_.precision = Precision::kInt8;
   EXPECT_EQ(engine(), "amx_int8");
+  problem_.precision = Precision::kBf16;
+  EXPECT_EQ(engine(), "amx_folded_bf16");
 }
 
 TEST_F(Choice, TheBf16DotProductServesOnlyWhereItIsFast) {

@@ -62,7 +62,8 @@ TEST_P(Accuracy, WideRowsHaveTheTypicalErrorOfTheirPrecision) {
                       {Precision::kAuto, DType::kBFloat16, DType::kBFloat16, 2e-3 * std::sqrt(2)},
                       {Precision::kAuto, DType::kFloat16, DType::kFloat16, 2.5e-4 * std::sqrt(2)},
                       {Precision::kInt16, kFp32, kFp32, 1e-4},
-                      {Precision::kInt8, kFp32, kFp32, 1e-2}};
+                      {Precision::kInt8, kFp32, kFp32, 1e-2},
+ {Precision::kBf16, kFp32, kFp32, 3e-3}};
   for (const Row& row : rows) {
     for (const Format format : kAllFormats) {
       Spec spec = shaped(16, 48, 2048);

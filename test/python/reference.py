@@ -83,7 +83,9 @@ def assert_linear_close(y, x, weight, bias=None, *, precision="auto"):
     magnitude = x_size @ size.T + (0 if bias is None else bias.detach().double().abs())
 
     bound = 2e-6 * magnitude  # fp32 sums, of up to a few thousand terms
-    if precision != "exact":
+    if precision == "bf16":  # x and the weight
+        bound += (1 if x.dtype == torch.bfloat16 else 2) * rounding(torch.bfloat16) * magnitude
+    elif precision != "exact":
         bound += min(rounding(x.dtype), rounding(y.dtype)) * magnitude
     if precision in ("int16", "int8") and x.numel():
         # Half a step of the row's largest value. int16 may keep spare bits against overflow.

@@ -84,7 +84,7 @@ def test_tails_of_m_n_and_k(format, linear):
 
 
 @every_format
-@pytest.mark.parametrize("precision", ["auto", "exact", "int16", "int8"])
+@pytest.mark.parametrize("precision", ["auto", "exact", "bf16", "int16", "int8"])
 def test_nan_stays_in_its_row(format, precision, linear):
     weight = ones(format, 5, 33)
     clean = linear(torch.ones(32, 33, dtype=BF16), weight, precision=precision)
@@ -240,7 +240,7 @@ def test_an_outlier_does_not_swamp_its_neighbours(format, m, dtype, linear):
 
 
 @every_kind
-@pytest.mark.parametrize("precision", ["auto", "exact", "int16", "int8"])
+@pytest.mark.parametrize("precision", ["auto", "exact", "bf16", "int16", "int8"])
 def test_a_zero_row_of_x_gives_zero(kind, precision, linear):
     x = torch.randn(3, 64, dtype=BF16)
     x[1] = 0

@@ -11,7 +11,7 @@ from woqgemm import woq_linear
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("precision", ["auto", "exact", "int16", "int8"])
+@pytest.mark.parametrize("precision", ["auto", "exact", "bf16", "int16", "int8"])
 def test_every_element_is_within_its_precision(kind, precision, prepare):
     for m, n, k in [(1, 37, 301), (3, 64, 256), (35, 50, 161)]:
         weight = random_weight(kind, n, k)

@@ -35,7 +35,7 @@ def operands(draw):
     return x, weight, bias
 
 
-precisions = st.sampled_from(["auto", "exact", "int16", "int8"])
+precisions = st.sampled_from(["auto", "exact", "bf16", "int16", "int8"])
 
 
 @seeded

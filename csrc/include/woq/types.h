@@ -29,6 +29,7 @@ enum class Precision : int32_t {
   kExact = 1,  // fp32 operations only
   kInt16 = 2,  // x to 16-bit integers, with a scale a block
   kInt8 = 3,   // x to 8-bit integers, with a scale a block
+  kBf16 = 4,   // what kAuto may round when x is bf16, whatever the type of x
 };
 
 // The largest N, and the largest K, of a weight.

@@ -40,7 +40,7 @@ inline constexpr Format kAllFormats[] = {Format::kInt8, Format::kInt4, Format::k
                                          Format::kNf4};
 inline constexpr DType kActivationTypes[] = {DType::kBFloat16, DType::kFloat16, DType::kFloat32};
 inline constexpr Precision kPrecisions[] = {Precision::kAuto, Precision::kExact, Precision::kInt16,
-                                            Precision::kInt8};
+                                            Precision::kInt8, Precision::kBf16};
 
 template <typename T>
 T read_as(const void* address) {

@@ -70,6 +70,11 @@ struct Permissions {
       weight_u = has(DType::kFloat16) ? 0x1p-11 : 0x1p-8;
       integer_u = 0x1p-15;
       guard = has(DType::kFloat16) ? 16 : 128;
+    } else if (spec.precision == Precision::kBf16) {
+      weight_u = 0x1p-8;
+      x_u = spec.mxfp4_x || spec.x_dtype == DType::kBFloat16 ? 0 : 0x1p-8;
+      integer_u = 0x1p-15;
+      guard = 128;
     } else if (spec.precision == Precision::kInt16) {
       integer_u = 0x1p-15;
       guard = 128;
@@ -81,6 +86,7 @@ struct Permissions {
   }
 
   double weight_u = 0;   // relative to a weight's size
+  double x_u = 0;        // relative to a value of x
   double integer_u = 0;  // relative to the largest value in a block of x
   double guard = kInf;   // that value is at most this many times the median of the non-zero ones
 };
@@ -177,7 +183,7 @@ Reference::Reference(const Call& call) {
   for (int64_t m = 0; m < spec.m; ++m) {
     const double* x = all_x.data() + m * spec.k;
     std::vector<double> slack = rounding_errors(x, spec.k, may, call.weight.g_idx.present());
-    for (int64_t k = 0; k < spec.k; ++k) slack[k] += std::fabs(x[k]) * fp32_u + kUnderflow;
+    for (int64_t k = 0; k < spec.k; ++k) slack[k] += std::fabs(x[k]) * (fp32_u + may.x_u) + kUnderflow;
     for (int64_t n = 0; n < spec.n; ++n) {
       double sum = call.bias.present() ? call.bias.get(0, n) : 0;
       double bound = std::fabs(sum) * fp32_u + static_cast<double>(chain) * kUnderflow;
