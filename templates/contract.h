@@ -98,8 +98,8 @@ struct Conversion {
   int32_t codes_per_word;  // selects the order of k
   int32_t bias;            // from MultiplyStages
   float unit;              // from MultiplyStages
-  // Over half of a block's non-zero values must be at least its largest / guard_ratio, or the
-  // largest become outliers. 0 asks for no such guard.
+  // If only a few values of a block are within this ratio of its largest, they become outliers.
+  // 0 asks for no such guard.
   float guard_ratio;
   bool power_of_two;  // scale by a power of two, which keeps short significands exact
 };

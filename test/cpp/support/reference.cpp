@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <sstream>
 
 namespace woq::test {
@@ -88,7 +89,7 @@ struct Permissions {
   double weight_u = 0;   // relative to a weight's size
   double x_u = 0;        // relative to a value of x
   double integer_u = 0;  // relative to the largest value in a block of x
-  double guard = kInf;   // that value is at most this many times the median of the non-zero ones
+  double guard = kInf;   // that value is at most this many times the third largest non-zero one
 };
 
 // The largest value that a rounded block made from these values can have.
@@ -99,12 +100,9 @@ double largest_in_block(const double* begin, const double* end, double guard) {
     if (*x != 0 && std::isfinite(*x)) *last++ = std::fabs(*x);
   }
   if (last == magnitudes) return 0;
-  const double largest = *std::max_element(magnitudes, last);
-  const auto keeps = [&](double magnitude) { return magnitude * guard >= largest; };
-  if (2 * std::count_if(magnitudes, last, keeps) >= last - magnitudes) return largest;
-  double* median = magnitudes + (last - magnitudes) / 2;
-  std::nth_element(magnitudes, median, last);
-  return *median * guard;
+  double* third = std::min(magnitudes + 3, last);
+  std::partial_sort(magnitudes, third, last, std::greater());
+  return std::min(magnitudes[0], third[-1] * guard);
 }
 
 // How far each value of a row may move when it is rounded to an integer. A block is an aligned run
