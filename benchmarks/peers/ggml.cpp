@@ -79,7 +79,7 @@ std::string kernel_name(const Peer& peer) {
 const char* peer_version() { return ggml_version(); }
 
 Peer* peer_create(const char* type, int64_t n, int64_t k, int64_t /*group_size*/, const void* codes,
-                  const void* /*scales*/, int copies) {
+                  const void* /*scales*/, const void* /*zeros*/, int copies) {
   ggml_log_set([](ggml_log_level, const char*, void*) {}, nullptr);
   for (const ggml_type known : {GGML_TYPE_Q8_0, GGML_TYPE_Q4_0, GGML_TYPE_MXFP4}) {
     if (std::string(type) != ggml_type_name(known)) continue;

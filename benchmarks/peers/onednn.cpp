@@ -1,5 +1,6 @@
-// oneDNN's matmul with weight decompression. `type` is int8, int4 (signed) or mxfp4; `codes` is
-// [n, k], and `scales` is [k / group_size, n], in fp32 or for mxfp4 in E8M0.
+// oneDNN's matmul with weight decompression, or on bytes. `type` is int8, int4 (signed) or mxfp4;
+// `codes` is [n, k], and `scales` is [k / group_size, n], in fp32 or for mxfp4 in E8M0, as are
+// `zeros` in int8.
 #include <cstdint>
 #include <cstring>
 #include <memory>
@@ -26,6 +27,7 @@ struct Peer {
   int64_t group_size = 0;
   memory codes;
   std::vector<memory> scales;
+  std::vector<memory> zeros;
   std::vector<memory> weights;  // in the layout that the bound primitive chose
   dnnl::matmul matmul;
   std::vector<std::unordered_map<int, memory>> calls;
@@ -44,19 +46,20 @@ memory copy_of(const memory::desc& desc, const dnnl::engine& engine, const void*
 dnnl::matmul::primitive_desc describe(const Peer& peer, Type type, int64_t m, Tag layout) {
   dnnl::primitive_attr attributes;
   const Type scale_type = peer.scales.front().get_desc().get_data_type();
-  if (peer.group_size == peer.k) {
-    attributes.set_scales(DNNL_ARG_WEIGHTS, /*mask=*/2, {}, scale_type);
-  } else {
-    attributes.set_scales(DNNL_ARG_WEIGHTS, /*mask=*/3, {peer.group_size, 1}, scale_type);
-  }
+  const bool per_channel = peer.group_size == peer.k;
+  const int mask = per_channel ? 2 : 3;
+  const auto groups = per_channel ? memory::dims{} : memory::dims{peer.group_size, 1};
+  attributes.set_scales(DNNL_ARG_WEIGHTS, mask, groups, scale_type);
+  if (!peer.zeros.empty()) attributes.set_zero_points(DNNL_ARG_WEIGHTS, mask, groups, Type::s8);
   dnnl::fpmath_mode mode = dnnl::fpmath_mode::strict;
   if (type == Type::bf16) mode = dnnl::fpmath_mode::bf16;
   if (type == Type::f16) mode = dnnl::fpmath_mode::f16;
-  attributes.set_fpmath_mode(mode, /*apply_to_int=*/true);
+  const bool is_integer = type == Type::u8;
+  attributes.set_fpmath_mode(mode, /*apply_to_int=*/!is_integer);
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
   return {peer.engine, memory::desc({m, peer.k}, type, Tag::ab),
           memory::desc({peer.k, peer.n}, peer.codes.get_desc().get_data_type(), layout),
-          memory::desc({m, peer.n}, type, Tag::ab), attributes};
+          memory::desc({m, peer.n}, is_integer ? Type::f32 : type, Tag::ab), attributes};
 }
 
 // The layout that the kernel prefers, unless oneDNN cannot reorder this type of code into it.
@@ -90,7 +93,7 @@ const char* peer_version() {
 }
 
 Peer* peer_create(const char* type, int64_t n, int64_t k, int64_t group_size, const void* codes,
-                  const void* scales, int copies) try {
+                  const void* scales, const void* zeros, int copies) try {
   const std::unordered_map<std::string, Type> types = {
       {"int8", Type::s8}, {"int4", Type::s4}, {"mxfp4", Type::f4_e2m1}};
   const Type code_type = types.at(type);
@@ -103,6 +106,8 @@ Peer* peer_create(const char* type, int64_t n, int64_t k, int64_t group_size, co
   for (int i = 0; i < copies; ++i) {
     peer->scales.push_back(
         copy_of({{k / group_size, n}, scale_type, Tag::ab}, peer->engine, scales));
+    if (zeros == nullptr) continue;
+    peer->zeros.push_back(copy_of({{k / group_size, n}, Type::s8, Tag::ab}, peer->engine, zeros));
   }
   return peer.release();
 } catch (const std::exception&) {
@@ -113,7 +118,7 @@ Peer* peer_create(const char* type, int64_t n, int64_t k, int64_t group_size, co
 const char* peer_bind(Peer* peer, const char* dtype, int64_t m, void* x, void* y,
                       int /*threads*/) try {
   const std::unordered_map<std::string, Type> types = {
-      {"fp32", Type::f32}, {"bf16", Type::bf16}, {"fp16", Type::f16}};
+      {"fp32", Type::f32}, {"bf16", Type::bf16}, {"fp16", Type::f16}, {"uint8", Type::u8}};
   const auto description = describe(*peer, types.at(dtype), m);
   peer->kernel = description.impl_info_str();
   if (peer->kernel.rfind("ref", 0) == 0) return "!only its reference kernel serves this call";
@@ -129,6 +134,8 @@ const char* peer_bind(Peer* peer, const char* dtype, int64_t m, void* x, void* y
                            {DNNL_ARG_ATTR_SCALES | DNNL_ARG_WEIGHTS, peer->scales[i]},
                            {DNNL_ARG_SCRATCHPAD, scratch},
                            {DNNL_ARG_DST, destination}});
+    if (peer->zeros.empty()) continue;
+    peer->calls.back()[DNNL_ARG_ATTR_ZERO_POINTS | DNNL_ARG_WEIGHTS] = peer->zeros[i];
   }
   return peer->kernel.c_str();
 } catch (const std::exception&) {

@@ -9,17 +9,19 @@ from pathlib import Path
 import pytest
 import torch
 
-from woqgemm.bench import activations, ours, results
+from woqgemm.bench import activations, field, ours, results
 from woqgemm.bench.contender import Rotation
-from woqgemm.bench.peers import ggml, onnxruntime
+from woqgemm.bench.peers import ggml, onnxruntime, openvino
 from woqgemm.cli.main import main
-from woqgemm.measuring import limits
+from woqgemm.measuring import limits, timing
 from woqgemm.measuring.layer import Reference, random_layer, random_x
 from woqgemm.measuring.limits import copy_count
 from woqgemm.measuring.timing import Unavailable
 from woqgemm.names import DEFAULT_GROUP_SIZES
 
 QUICK = ["--budget", "0", "--min-rounds", "1", "--cold-mib", "0.02", "--threads", "1"]
+IN_PROCESS_PEERS = {"aten", "dense-bf16", "dense-fp32", "onnxruntime", "openvino", "openvino-int8"}
+BUILT_PEERS = Path(os.environ.get("WOQGEMM_PEERS_DIR", Path(__file__).parents[2] / ".deps/peers"))
 
 
 def bench(tmp_path, *arguments, status=0):
@@ -48,14 +50,78 @@ def test_every_variant_and_format_is_checked_and_timed(tmp_path, capsys):
 
 
 def test_peers_multiply_the_same_weight_and_missing_ones_are_named(tmp_path, capsys):
-    peers = "aten,dense,ggml,onednn,onnxruntime"
+    peers = "aten,dense,ggml,onednn,onnxruntime,openvino"
     report = bench(tmp_path, "21x301", "-m", "2", "--format", "int8,int4,nf4", "--peers", peers)
     assert set(report.missing) >= {"ggml", "onednn"}
     assert "MISSING ggml" in capsys.readouterr().out
     for case in report.cases[:2]:
         names = {result.name for result in case.results}
-        assert names == {"woqgemm", "aten", "dense-bf16", "dense-fp32", "onnxruntime"}
-    assert set(report.cases[2].absent) == {"aten", "onnxruntime"}
+        assert names == {"woqgemm", *IN_PROCESS_PEERS}
+    assert set(report.cases[2].absent) >= {"aten", "onnxruntime"}
+
+
+def test_peers_apply_the_same_zeros(tmp_path):
+    options = ["--format", "int8,int4", "--group-size", "32", "--zeros", "--layout", "packed,kn"]
+    peers = ["--peers", "aten,dense,onnxruntime,openvino"]
+    int8, int4 = bench(tmp_path, "21x301", "-m", "2", *options, *peers).cases
+    assert int4.kind == "int4 group 32 with zeros, bf16 x"
+    assert {r.name for r in int4.results if r.role == "peer"} == IN_PROCESS_PEERS
+    assert {r.name for r in int8.results if r.role == "peer"} == IN_PROCESS_PEERS - {"aten"}
+
+
+@pytest.mark.skipif(not (BUILT_PEERS / "libwoq_peer_onednn.so").exists(), reason="`make peers`")
+def test_the_built_peers_are_right_and_the_ceiling_is_no_peer(tmp_path):
+    """In a process of its own, which can still choose its C++ library."""
+    command = [sys.executable, "-m", "woqgemm", "bench", "64x512", "-m", "4", *QUICK]
+    command += ["--peers", "ggml,onednn", "--peers-dir", BUILT_PEERS, "--format", "int8,int4"]
+    subprocess.run([*command, "--json", tmp_path / "report.json"], check=True)
+    int8, int4 = results.load(tmp_path / "report.json").cases
+    roles = {result.name: result.role for result in int8.results}
+    assert (roles["ggml"], roles["onednn-int8"]) == ("peer", "ceiling")
+    assert "ggml" not in int4.absent and "onednn-int8" in int4.absent
+
+
+def test_each_yardstick_changes_one_thing(tmp_path, monkeypatch):
+    calls, real = set(), ours.woq_linear
+
+    def spy(x, weight, precision):
+        calls.add((weight.format, x.dtype, precision))
+        return real(x, weight, precision=precision)
+
+    monkeypatch.setattr(ours, "woq_linear", spy)
+    options = ["--format", "nf4", "--dtype", "fp16", "--precision", "auto,bf16", "--x", "heavy"]
+    few, many = bench(tmp_path, "16x128", "-m", "1,64", *options, "--peers", "none").cases
+    found = [{r.name: list(c.yardsticks(r)) for r in c.results if r.ours} for c in (few, many)]
+    assert found[0] == {"woqgemm/heavy": ["exact"], "woqgemm/bf16/heavy": ["bf16 x"]}
+    assert found[1] == {name: ["per-row int8", *others] for name, others in found[0].items()}
+    own = {(format, torch.float16, p) for format in ("nf4", "int8") for p in ("auto", "bf16")}
+    assert calls == own | {("nf4", torch.float16, "exact"), ("nf4", torch.bfloat16, "auto")}
+
+
+def test_a_peer_that_fell_far_behind_is_spared_long_calls(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "SLOW_FACTOR", 0.0)
+    monkeypatch.setattr(field, "_PEER_WAIT_SECONDS", 0.0)
+    report = bench(tmp_path, "16x64", "-m", "8,64,65", "--peers", "aten", "--min-rounds", "3")
+    assert [list(case.absent) for case in report.cases] == [[], [], ["aten"]]
+
+
+def test_openvino_is_refused_where_it_would_decompress_ahead_of_time(monkeypatch):
+    real = openvino._weight
+    monkeypatch.setattr(openvino, "_weight", lambda *args: openvino.op.abs(real(*args)))
+    peer = openvino.load(None)[1]["openvino"](random_layer("int4", 32, 16, 64), 0)
+    with pytest.raises(Unavailable, match="did not keep the weight compressed"):
+        peer.bind(random_x(2, 64, torch.float32), 1)
+
+
+def test_no_peer_loads_its_telemetry(tmp_path):
+    (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit(7)")
+
+    def status(code):
+        return subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode
+
+    assert status("import openvino") == 7
+    assert status("from woqgemm.bench.peers import openvino; openvino.load(None)") == 0
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 
 @pytest.mark.parametrize("spoil", [lambda y: y * 1.05, lambda y: y * float("nan")])
@@ -84,9 +150,11 @@ def test_copies_are_used_in_turn_across_calls():
     assert [copy_count(30, cold) for cold in (0, 60, 61)] == [1, 2, 3]
 
 
-def test_onnxruntime_is_right_when_a_run_covers_part_of_its_graph():
+@pytest.mark.parametrize("peer", [onnxruntime, openvino])
+def test_a_run_that_covers_part_of_a_graph_is_right(peer):
     layer, x = random_layer("int4", 32, 512, 1024), random_x(512, 1024, torch.float32)
-    call = onnxruntime.OnnxRuntime(layer, 4 * layer.nbytes).bind(x, 1)
+    *_, make = peer.load(None)[1].values()
+    call = make(layer, 4 * layer.nbytes).bind(x, 1)
     for _ in range(2):
         assert call.run(1) == 2
         assert Reference(layer).error(x, call.result()) < 0.03
@@ -103,17 +171,6 @@ def test_ggml_blocks_hold_the_layer(format, name):
         ggml.blocks(layer).view(8, -1).numpy(), gguf.GGMLQuantizationType[name]
     )
     assert torch.equal(torch.from_numpy(decoded), layer.values(slice(None), torch.float32))
-
-
-def test_the_guard_share_counts_blocks():
-    x = torch.ones(1, 5 * 128 + 3)
-    x[0, 0] = 128  # the rest just keep 8 bits
-    x[0, 128] = 129
-    x[0, 256] = float("inf")
-    x[0, 384:512] = 0
-    x[0, 512:576] = 1000  # half is enough
-    assert activations.guard_failures(x) == pytest.approx(2 / 6)
-    assert activations.guard_failures(x.half()) == pytest.approx(3 / 6)
 
 
 def test_tiling_keeps_captured_blocks_whole():
@@ -152,6 +209,7 @@ def test_without_probes_the_limits_are_named_as_missing(tmp_path, monkeypatch):
         (["--budget", "nan"], "finite"),
         (["--min-rounds", "0"], "1 or more"),
         (["--format", "mxfp4", "--group-size", "64"], "groups of 32"),
+        (["--format", "nf4", "--zeros"], "no zero points"),
         (["--compare", "no-such-file.json"], "no-such-file.json"),
         (["--json", "."], "is a folder"),
         (["9999999x9999999"], "memory"),

@@ -1,6 +1,7 @@
 """The harness's statistics and outputs, on made-up samples and a made-up clock."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -20,9 +21,9 @@ def make_case(m=1, seconds=2e-3, machine=1.0, jitter=(1,) * 5):
     case.peaks = {"avx2 int16": [2e10 / d for d in slow]}
     samples = [seconds * d * j for d, j in zip(slow, jitter, strict=True)]
     case.results = [
-        Result("woqgemm", True, "avx2 int16", 1e-3, samples),
-        Result("ggml", False, "q8_0", 1e-2, [3e-3 * m * d for d in slow]),
-        Result("aten", False, "int8pack_mm", 1e-3, [1e-2 * m * slow[0]], stopped_early=True),
+        Result("woqgemm", "ours", "avx2 int16", 1e-3, samples, precision="auto"),
+        Result("onednn", "peer", "brg_matmul", 2e-3, [3e-3 * m * d for d in slow]),
+        Result("aten", "peer", "int8pack_mm", 1e-3, [1e-2 * m * slow[0]], stopped_early=True),
     ]
     return case
 
@@ -35,16 +36,63 @@ def test_drift_cancels_in_shares_and_ratios():
     few, many = make_case(), make_case(m=80, seconds=1e-2)
     assert few.limit(few.results[0]) == ("memory", pytest.approx([0.5] * 5))
     assert many.limit(many.results[0]) == ("peak", pytest.approx([0.8] * 5))
-    assert few.best_peer().name == "ggml"
-    assert few.results[0].speed_against(few.best_peer()) == pytest.approx(1.5)
+    best = few.best_peer(few.results[0])
+    assert best.name == "onednn"
+    assert few.results[0].speed_against(best) == pytest.approx(1.5)
+
+
+def add(case, name, role, error, seconds, precision=None):
+    samples = [seconds * d for d in DRIFT]
+    case.results.append(Result(name, role, "avx2 int16", error, samples, precision=precision))
+    return case.results[-1]
+
+
+def test_each_precision_is_ranked_against_the_peers_of_its_error_class():
+    case = make_case()
+    int8 = add(case, "woqgemm/int8", "ours", 1e-2, 1e-3, "int8")
+    add(case, "too coarse", "peer", 3.1e-2, 1e-4)
+    add(case, "ceiling", "ceiling", 1e-3, 1e-4)
+    assert case.best_peer(int8).name == "onednn"
+    add(case, "ggml", "peer", 3.1e-3, 1.25e-3)
+    assert [case.best_peer(r).name for r in (case.results[0], int8)] == ["onednn", "ggml"]
+    text = " ".join(table.summary(make_report(case)).split())
+    assert "lead over the best peer under 3e-03 1 1.50x" in text
+    assert "lead over the best peer under 3e-02 1 1.25x" in text
+    assert "against ceiling (a ceiling) 1 0.10x" in text
+
+
+def test_a_yardstick_gives_the_worst_time_of_its_own_variant():
+    cases = [make_case(64, 1.1e-2), make_case(80, 1.3e-2)]
+    for case in cases:
+        add(case, "woqgemm: per-row int8", "yardstick", 1e-3, 1e-2)
+        add(case, "woqgemm/int8: per-row int8", "yardstick", 1e-3, 1e-3)
+    text = " ".join(table.summary(make_report(*cases)).split())
+    assert "time over per-row int8 2 1.20x - 1.20x 1.30x at 1000x1000 M=80" in text
+
+
+@pytest.mark.parametrize("name", ["0.1.0/bench.json", "bench-schema-2.json"])
+def test_stored_reports_are_ranked_and_compared(name, capsys):
+    path = str(Path(__file__).with_name("stored") / name)
+    assert main(["bench", "--load", path, "--compare", path]) == 0
+    assert "lead over the best peer under 3e-03" in capsys.readouterr().out
+
+
+def test_schema_1_gives_a_variant_the_precision_in_its_name(tmp_path):
+    text = (Path(__file__).with_name("stored") / "0.1.0/bench.json").read_text()
+    (tmp_path / "old").write_text(text.replace('"name": "woqgemm"', '"name": "woqgemm/int8/kn"'))
+    ours, peer = results.load(tmp_path / "old").cases[0].results
+    assert (ours.role, ours.rivals_under, peer.role) == ("ours", 3e-2, "peer")
 
 
 def test_the_tables_give_the_figures():
     lines = [line.split() for line in table.case_table(make_case()).splitlines()]
-    assert " ".join(lines[3]) == "woqgemm 2 ms 5% 1.0 0.5 50% memory 1.0e-03 1.50x avx2 int16"
+    expected = "woqgemm 2 ms 5% 1.0 0.5 50% memory 1.0e-03 1.50x onednn avx2 int16"
+    assert " ".join(lines[3]) == expected
     assert "stopped" in lines[5]
     text = " ".join(table.summary(make_report(make_case(), make_case(80, 1e-2))).split())
-    assert "against the best peer 2 6.00x 1.50x 24.00x 1.50x at 1000x1000 M=1" in text
+    assert "best peer under 3e-03 2 6.00x 1.50x 24.00x 1.50x at 1000x1000 M=1" in text
+    assert "share of the read limit at M = 1 1 50%" in text
+    assert "lead M=1 M=80 1000x1000 1.50x onednn 24.00x onednn" in text
 
 
 def test_a_cliff_is_named_only_among_rows_that_shared_their_rounds():
@@ -99,7 +147,8 @@ def test_a_report_survives_its_file_and_a_failed_save(tmp_path):
         (lambda text: text[:50], "not a report"),
         (lambda text: "[]", "not a report"),
         (lambda text: "{}", "no 'schema'"),
-        (lambda text: json.dumps(json.loads(text) | {"schema": 2}), "schema is 2"),
+        (lambda text: json.dumps(json.loads(text) | {"schema": 3}), "schema is 3"),
+        (lambda text: text.replace('"peer"', '"judge"'), "role 'judge'"),
         (lambda text: text.replace("0.002,", "0,"), "samples must be positive"),
     ],
 )
@@ -138,3 +187,10 @@ def test_rounds_alternate_and_only_slow_peers_are_stopped(monkeypatch, keep_slow
     assert "".join(order) == ("sbaooabssbao" if keep_slow else "sbaooabbao")
     assert timers[2].samples == pytest.approx([0.5] * 3)
     assert timers[3].stopped != keep_slow
+
+
+def test_a_peer_is_slow_only_against_one_that_is_as_accurate():
+    peers = [(0.2, 3e-2), (1.0, 3e-3), (1.0, 3e-2), (4.0, 3e-3)]
+    timers = [timing.Timer(None, is_peer=True, error_class=e, samples=[s]) for s, e in peers]
+    timing.interleave(timers, 0, 1, keep_slow=False)
+    assert [timer.stopped for timer in timers] == [False, False, True, True]

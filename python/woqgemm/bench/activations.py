@@ -1,18 +1,24 @@
-"""An x from what a real model's `down_proj` layers read, and how much of it fails the guard."""
+"""Kinds of x that are harder to round than normal values: heavy-tailed, and a real model's."""
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import gelu
 
 from woqgemm.measuring.layer import ceil_div
 
-_GUARD_BLOCK = 128
+_BLOCK = 128
 _TEXT = (
     "The harbour town had two clocks, and they never agreed. Fishermen set out by the one on the "
     "customs house, which ran fast; the school kept to the church, which ran slow. In 1887 a "
     "railway arrived with a third opinion, and the council met eleven times to decide which was "
     "right. To convert between them, add 14 minutes: def convert(t): return (t + 14) % 1440."
 )
+
+
+def heavy_tailed(m: int, k: int, dtype: torch.dtype) -> Tensor:
+    """What a gated layer with few active units gives: mostly near zero, and a few far above."""
+    gate, up = torch.randn(2, m, k, generator=torch.Generator().manual_seed(m * k))
+    return (gelu(2 * gate - 3) * up).to(dtype)
 
 
 def capture_down_proj(model_name: str) -> Tensor:
@@ -35,17 +41,7 @@ def tile(captured: Tensor, m: int, k: int, dtype: torch.dtype) -> Tensor:
     """Fills [m, k] with captured rows, drawn from all layers and tokens and laid end to end."""
     rows = captured.flatten(0, 1)
     # Whole blocks only, so that no block of x mixes two rows.
-    rows = rows[:, : rows.shape[1] // _GUARD_BLOCK * _GUARD_BLOCK or None]
+    rows = rows[:, : rows.shape[1] // _BLOCK * _BLOCK or None]
     generator = torch.Generator().manual_seed(m * k)
     drawn = torch.randint(len(rows), (m, ceil_div(k, rows.shape[1])), generator=generator)
     return rows[drawn].flatten(1)[:, :k].to(dtype).contiguous()
-
-
-def guard_failures(x: Tensor) -> float:
-    """The share of the 128-value blocks of x that the 16-bit guard refuses to round."""
-    blocks = pad(x.float().abs(), (0, -x.shape[1] % _GUARD_BLOCK)).view(-1, _GUARD_BLOCK)
-    floor = blocks.amax(1, keepdim=True) / (16 if x.dtype == torch.float16 else 128)
-    nonzero = blocks != 0
-    kept = (nonzero & (blocks >= floor)).sum(1)
-    passes = blocks.isfinite().all(1) & (2 * kept >= nonzero.sum(1))
-    return 1 - float(passes.double().mean())

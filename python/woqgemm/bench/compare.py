@@ -45,7 +45,7 @@ def changes(old: Report, new: Report) -> list[Change]:
         _change(*earlier[case.label, result.name], case, result)
         for case in new.cases
         for result in case.results
-        if (case.label, result.name) in earlier
+        if result.ours and (case.label, result.name) in earlier
     ]
     if not found:
         raise ValueError("the two reports have no shape, format and thread count in common")

@@ -25,7 +25,8 @@ class Call:
     kernel: str
     tolerance: float = FLOAT_TOLERANCE
     least_error: float = 0.0  # a smaller error gives away a fallback to other arithmetic
-    uses_openmp: bool = True
+    pool: str = "OpenMP"  # whose threads it runs on
+    is_ceiling: bool = False  # too coarse to be ranked against: it shows what the CPU can do
 
 
 class Contender(Protocol):

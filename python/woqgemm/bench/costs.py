@@ -15,12 +15,13 @@ from woqgemm.measuring.timing import Timer, interleave, repeating
 
 def measure_packing(layer: Layer, threads: int, rounds: int) -> Packing:
     weight = layer.weight()
-    codes, scales = (t.flatten().view(torch.uint8) for t in (layer.codes, layer.scales))
+    tensors = (layer.codes, layer.scales, layer.zeros)
+    sources = [t.flatten().view(torch.uint8) for t in tensors if t is not None]
 
     def memcpy() -> torch.Tensor:
         copy = fresh_huge_pages(layer.nbytes)
-        copy[: len(codes)].copy_(codes)
-        copy[len(codes) :].copy_(scales)
+        for part, source in zip(copy.split([len(s) for s in sources]), sources, strict=True):
+            part.copy_(source)
         return copy
 
     # The allocator must have no touched memory to hand out: drop it, and free nothing meanwhile.
@@ -37,6 +38,7 @@ def measure_packing(layer: Layer, threads: int, rounds: int) -> Packing:
         kept[0].nbytes,
         [],
         [],
+        layer.zeros is not None,
     )
 
     def pack() -> torch.Tensor:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from torch import Tensor
+from torch import Tensor, contiguous_format
 
 from woqgemm.bench.contender import Call, Rotation
 from woqgemm.linear import explain, woq_linear
@@ -13,14 +13,23 @@ from woqgemm.weights import PackedWeight, QuantizedWeight
 
 
 def _copy(layer: Layer, layout: str, count: int) -> list[QuantizedWeight | PackedWeight]:
-    codes, scales = layer.codes, layer.scales
     if layout == "packed":
         source = layer.weight()
         return [source.pack() for _ in range(count)]
-    if layout == "kn":
-        codes, scales = codes.T.contiguous().T, scales.T.contiguous().T
+
+    def copy(tensor: Tensor) -> Tensor:
+        return (
+            tensor.T.clone(memory_format=contiguous_format).T if layout == "kn" else tensor.clone()
+        )
+
     return [
-        replace(layer, codes=codes.clone(), scales=scales.clone()).weight() for _ in range(count)
+        replace(
+            layer,
+            codes=copy(layer.codes),
+            scales=copy(layer.scales),
+            zeros=None if layer.zeros is None else copy(layer.zeros),
+        ).weight()
+        for _ in range(count)
     ]
 
 

@@ -23,6 +23,9 @@ Key = TypeVar("Key", bound=Hashable)
 _OUR_COLOURS = ("#d55e00", "#8c2d04", "#f4a261", "#b2182b", "#7f6000", "#f768a1")
 _PEER_STYLES = {
     "onnxruntime": ("#0072b2", "s"),
+    "openvino-int8": ("#44aa99", "<"),
+    "openvino": ("#117733", ">"),
+    "onednn-int8": ("black", "1"),
     "ggml": ("#009e73", "^"),
     "onednn-fp32": ("#56b4e9", "D"),
     "onednn": ("#332288", "d"),
@@ -46,7 +49,7 @@ def _styles(cases: list[Case]) -> dict[str, dict[str, Any]]:
     for i, name in enumerate(dict.fromkeys(r.name for c in cases for r in c.results if r.ours)):
         colour = _OUR_COLOURS[i % len(_OUR_COLOURS)]
         styles[name] = {"color": colour, "marker": "o", "linewidth": 1.6 if i else 2.6, "zorder": 4}
-    for name in (r.name for c in cases for r in c.results if not r.ours):
+    for name in (r.name for c in cases for r in c.results if r.role in ("peer", "ceiling")):
         family = name if name in _PEER_STYLES else name.partition("-")[0]
         colour, marker = _PEER_STYLES.get(family, ("black", "."))
         styles[name] = {"color": colour, "marker": marker, "linewidth": 1.2, "markersize": 4.5}
@@ -92,8 +95,8 @@ def _limit_gflops(case: Case) -> float:
 def _label_leads(panel: Axes, row: list[Case], colour: str) -> None:
     """Writes our first variant's speed against the best peer over each of its points."""
     for case in row:
-        ours, best = next((r for r in case.results if r.ours), None), case.best_peer()
-        if ours and best:
+        ours = next((r for r in case.results if r.ours), None)
+        if ours and (best := case.best_peer(ours)):
             panel.annotate(
                 f"{ours.speed_against(best):.2f}×",
                 (case.m, case.flops / ours.seconds / 1e9),
@@ -110,8 +113,8 @@ def _label_leads(panel: Axes, row: list[Case], colour: str) -> None:
 def _speed_figure(cases: list[Case], cpu: str) -> Figure:
     shapes, styles = _group(cases, lambda case: (case.n, case.k)), _styles(cases)
     title = f"{cases[0].kind}, {thread_text(cases[0].threads)}\n{cpu}"
-    if any(case.best_peer() for case in cases):
-        title += "; labels give the speed against the best peer"
+    if any(r.role == "peer" for case in cases for r in case.results):
+        title += "; labels give the speed against the best peer of the same error class"
     figure, axes = _figure(title, len(shapes), (5.0, 3.3))
     for panel, ((n, k), row) in zip(axes, shapes.items(), strict=True):
         row.sort(key=lambda case: case.m)

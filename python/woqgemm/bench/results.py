@@ -10,8 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from woqgemm.json_files import read_object
+from woqgemm.names import PRECISIONS
 
-SCHEMA = 1
+SCHEMA = 2
+# Relative L2 errors: about one rounding to bf16, and x rounded to 8 bits by blocks.
+ERROR_CLASSES = (3e-3, 3e-2)
+ROLES = ("ours", "yardstick", "peer", "ceiling")
 _MAX_BYTES = 1 << 30
 
 
@@ -28,14 +32,30 @@ def ratios(a: Sequence[float], b: Sequence[float]) -> list[float]:
     return [x / y for x, y in zip(a, b, strict=False)]
 
 
+def class_of(error: float) -> float:
+    return next((bound for bound in ERROR_CLASSES if error < bound), math.inf)
+
+
 @dataclass
 class Result:
+    """A yardstick is woqgemm with one thing changed, and is named "<our variant>: <that thing>"."""
+
     name: str
-    ours: bool
-    kernel: str  # for ours, the engine
+    role: str
+    kernel: str  # for woqgemm, the engine
     error: float
     samples: list[float]  # seconds a call, one a round
     stopped_early: bool = False
+    precision: str | None = None  # for woqgemm
+
+    @property
+    def ours(self) -> bool:
+        return self.role == "ours"
+
+    @property
+    def rivals_under(self) -> float:
+        """The error of the peers that it is ranked against."""
+        return ERROR_CLASSES[self.precision == "int8"]
 
     @property
     def seconds(self) -> float:
@@ -54,12 +74,12 @@ class Case:
     k: int
     m: int
     threads: int
-    weight_bytes: int  # codes and scales
+    weight_bytes: int  # codes, scales and zeros
+    zeros: bool = False
     swept: bool = False  # whether all M of this shape shared their rounds
     results: list[Result] = field(default_factory=list)
     bandwidth: list[float] = field(default_factory=list)  # bytes a second, one a round
     peaks: dict[str, list[float]] = field(default_factory=dict)  # FLOP/s by engine, one a round
-    guard_failures: dict[str, float] = field(default_factory=dict)  # by source of x
     absent: dict[str, str] = field(default_factory=dict)  # contender -> why it was not timed
     wrong: dict[str, str] = field(default_factory=dict)  # contender -> how its result was wrong
 
@@ -69,7 +89,7 @@ class Case:
 
     @property
     def kind(self) -> str:
-        return f"{weight_kind(self.format, self.group_size)}, {self.dtype} x"
+        return f"{weight_kind(self.format, self.group_size, self.zeros)}, {self.dtype} x"
 
     @property
     def where(self) -> str:
@@ -79,10 +99,19 @@ class Case:
     def label(self) -> str:
         return f"{self.kind}, {self.where}, {thread_text(self.threads)}"
 
-    def best_peer(self) -> Result | None:
-        """The peer against which the first result, round by round, does worst."""
-        peers = [r for r in self.results if not r.ours and not r.stopped_early]
-        return min(peers, key=lambda peer: self.results[0].speed_against(peer), default=None)
+    def best_peer(self, ours: Result) -> Result | None:
+        """The peer of its error class against which one of our results does worst."""
+        peers = [r for r in self.results if r.role == "peer" and r.error < ours.rivals_under]
+        # One that was stopped early has few samples, and is far behind another.
+        return min(peers, key=lambda p: (p.stopped_early, ours.speed_against(p)), default=None)
+
+    def yardsticks(self, ours: Result) -> dict[str, Result]:
+        named = ((r.name.partition(": "), r) for r in self.results if r.role == "yardstick")
+        return {change: r for (variant, _, change), r in named if variant == ours.name}
+
+    def read_shares(self, result: Result) -> list[float]:
+        """The share of the read limit that it reached in each round."""
+        return ratios([self.weight_bytes / rate for rate in self.bandwidth], result.samples)
 
     def limit(self, result: Result) -> tuple[str, list[float]] | None:
         """What bounds one of our results, and the share of that bound reached in each round."""
@@ -107,6 +136,7 @@ class Packing:
     packed_bytes: int
     pack: list[float]  # seconds, one a round
     memcpy: list[float]
+    zeros: bool = False
 
 
 @dataclass
@@ -119,8 +149,9 @@ class Report:
     call_overhead: dict[str, float] = field(default_factory=dict)  # seconds at M=1, N=K=64
 
 
-def weight_kind(format: str, group_size: int | None) -> str:
-    return f"{format} group {group_size}" if group_size else f"{format} per channel"
+def weight_kind(format: str, group_size: int | None, zeros: bool) -> str:
+    groups = f"group {group_size}" if group_size else "per channel"
+    return f"{format} {groups}{' with zeros' * zeros}"
 
 
 def thread_text(threads: int) -> str:
@@ -143,11 +174,22 @@ def _require_positive(name: str, values: Sequence[Any]) -> None:
         raise ValueError(f"{name} must be positive numbers")
 
 
+def _upgrade_from_schema_1(case: dict[str, Any]) -> None:
+    case.pop("guard_failures", None)
+    for result in case["results"]:
+        result["role"] = "ours" if result.pop("ours") else "peer"
+        if result["role"] == "ours":
+            parts = result["name"].split("/")
+            result["precision"] = next((p for p in PRECISIONS if p in parts), "auto")
+
+
 def _read_case(fields: dict[str, Any]) -> Case:
     case = Case(**{**fields, "results": [Result(**result) for result in fields["results"]]})
     _require_positive("sizes", [case.n, case.k, case.m, case.threads, case.weight_bytes])
     for result in case.results:
         _require_positive("samples", result.samples)
+        if result.role not in ROLES or not result.error >= 0:
+            raise ValueError(f"{result.name} has role {result.role!r} and error {result.error!r}")
     for rates in (case.bandwidth or [1], *case.peaks.values()):
         _require_positive("limits", rates)
     return case
@@ -156,8 +198,10 @@ def _read_case(fields: dict[str, Any]) -> Case:
 def load(path: Path) -> Report:
     try:
         fields = read_object(path, most_bytes=_MAX_BYTES)
-        if (schema := fields.pop("schema")) != SCHEMA:
-            raise ValueError(f"its schema is {schema!r}, and this version reads {SCHEMA}")
+        if (schema := fields.pop("schema")) not in (1, SCHEMA):
+            raise ValueError(f"its schema is {schema!r}, and this version reads 1 and {SCHEMA}")
+        for case in fields["cases"] if schema == 1 else ():
+            _upgrade_from_schema_1(case)
         fields["cases"] = [_read_case(case) for case in fields["cases"]]
         fields["packing"] = [Packing(**packing) for packing in fields["packing"]]
         for packing in fields["packing"]:

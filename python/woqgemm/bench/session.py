@@ -4,7 +4,6 @@ import itertools
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,95 +11,22 @@ from torch import Tensor
 import woqgemm
 from woqgemm import ops
 from woqgemm.bench import activations, costs, peers
-from woqgemm.bench.contender import Call, Contender, torch_dtype
-from woqgemm.bench.ours import Ours, variant_name
-from woqgemm.bench.results import Case, Report, Result
+from woqgemm.bench.contender import torch_dtype
+from woqgemm.bench.field import Entry, Field
+from woqgemm.bench.results import Case, Report
 from woqgemm.bench.settings import Settings, Shape
-from woqgemm.measuring.layer import Layer, Reference, random_layer, random_x
+from woqgemm.measuring.layer import random_layer, random_x
 from woqgemm.measuring.limits import Probes, last_cache_bytes
 from woqgemm.measuring.timing import Timer, Unavailable, interleave
 
 _CASE_SECONDS = 0.5  # without a budget
-_PEER_WAIT_SECONDS = 1.0  # a call that a hopeless peer is not given
-
-
-@dataclass(frozen=True)
-class _Entry:
-    name: str
-    ours: bool
-    x: Tensor
-    call: Call
-
-
-class _Field:
-    """Every contender for one weight."""
-
-    def __init__(self, layer: Layer, settings: Settings, makers: peers.Makers, cold: int) -> None:
-        self.layer = layer
-        self._reference = Reference(layer)
-        self._settings = settings
-        self._ours = {layout: Ours(layer, layout, cold) for layout in settings.layouts}
-        self._peers: dict[str, Contender] = {}
-        self._absent: dict[str, str] = {}
-        self._slow: dict[tuple[str, int], tuple[int, float, float]] = {}
-        for name, make in makers.items():
-            try:
-                self._peers[name] = make(layer, cold)
-            except Unavailable as reason:
-                self._absent[name] = str(reason)
-
-    def bind(self, case: Case, xs: dict[str, Tensor]) -> list[_Entry]:
-        entries = []
-        for source, layout, precision in itertools.product(
-            xs, self._ours, self._settings.precisions
-        ):
-            call = self._ours[layout].bind(xs[source], precision)
-            entries.append(_Entry(variant_name(precision, layout, source), True, xs[source], call))
-        case.absent.update(self._absent)
-        x = next(iter(xs.values()))
-        for name, peer in self._peers.items():
-            try:
-                self._refuse_if_hopeless(name, case)
-                entries.append(_Entry(name, False, x, peer.bind(x, case.threads)))
-            except Unavailable as reason:
-                case.absent[name] = str(reason)
-        return entries
-
-    def check(self, case: Case, entries: list[_Entry]) -> list[tuple[Result, Timer]]:
-        """Takes each entry's first sample, and adds those with a right result to the case."""
-        timed = []
-        for entry in entries:
-            timer = Timer(entry.call.run, entry.call.uses_openmp, is_peer=not entry.ours)
-            timer.sample()
-            error = self._reference.error(entry.x, entry.call.result())
-            if not error <= entry.call.tolerance:
-                case.wrong[entry.name] = f"error {error:.1e} is over {entry.call.tolerance:.0e}"
-            elif error < entry.call.least_error:
-                case.absent[entry.name] = f"error {error:.1e} shows that it left its fast path"
-            else:
-                result = Result(entry.name, entry.ours, entry.call.kernel, error, timer.samples)
-                case.results.append(result)
-                timed.append((result, timer))
-        return timed
-
-    def _refuse_if_hopeless(self, name: str, case: Case) -> None:
-        if (name, case.threads) in self._slow:
-            m, seconds, factor = self._slow[name, case.threads]
-            if seconds * case.m / m > _PEER_WAIT_SECONDS:
-                raise Unavailable(f"it took {factor:.1f} times the best peer's time at M={m}")
-
-    def note_slow_peers(self, case: Case) -> None:
-        """From 64 rows on every peer is bound by arithmetic, so more rows keep their order."""
-        if case.m >= 64 and (best := case.best_peer()):
-            for r in (r for r in case.results if r.stopped_early):
-                self._slow[r.name, case.threads] = (case.m, r.seconds, best.speed_against(r))
 
 
 def _require_memory(settings: Settings, cold_bytes: int) -> None:
     """Refuses a shape at once, where the kernel would kill the process minutes later."""
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    # The layer, each layout and about three for a peer; dense bf16 and fp32 take 6 bytes a weight.
-    holders = 1 + len(settings.layouts) + 3 * len(set(settings.peers) - {"dense"})
+    # The layer, a yardstick, each layout and three for a peer; dense ones take 6 bytes a weight.
+    holders = 2 + len(settings.layouts) + 3 * len(set(settings.peers) - {"dense"})
     weight_bytes = holders * (1 if "int8" in settings.formats else 0.5)
     weight_bytes += 6 * ("dense" in settings.peers)
     for shape in settings.shapes:
@@ -153,8 +79,10 @@ class Session:
 
     def _run_shape(self, format: str, shape: Shape) -> Iterator[Case]:
         settings = self._settings
-        layer = random_layer(format, settings.formats[format], shape.n, shape.k)
-        field = _Field(layer, settings, self._makers, self._cold)
+        layer = random_layer(
+            format, settings.formats[format], shape.n, shape.k, zeros=settings.zeros
+        )
+        field = Field(layer, settings, self._makers, self._cold)
         for threads in settings.threads:
             torch.set_num_threads(threads)
             if "packed" in settings.layouts:
@@ -179,17 +107,19 @@ class Session:
     def _make_x(self, source: str, m: int, k: int) -> Tensor:
         if source == "captured" and self._captured is not None:
             return activations.tile(self._captured, m, k, self._dtype)
-        return random_x(m, k, self._dtype)
+        return (activations.heavy_tailed if source == "heavy" else random_x)(m, k, self._dtype)
 
-    def _bind(self, field: _Field, m: int, threads: int) -> tuple[Case, list[_Entry]]:
+    def _bind(self, field: Field, m: int, threads: int) -> tuple[Case, list[Entry]]:
         layer = field.layer
+        zeros = layer.zeros is not None
         kind = (layer.format, layer.group_size, self._settings.dtype)
-        case = Case(*kind, layer.n, layer.k, m, threads, layer.nbytes, swept=not self._makers)
+        case = Case(
+            *kind, layer.n, layer.k, m, threads, layer.nbytes, zeros, swept=not self._makers
+        )
         xs = {source: self._make_x(source, m, layer.k) for source in self._settings.x_sources}
-        case.guard_failures = {source: activations.guard_failures(x) for source, x in xs.items()}
         return case, field.bind(case, xs)
 
-    def _run_cases(self, field: _Field, ms: tuple[int, ...], threads: int) -> list[Case]:
+    def _run_cases(self, field: Field, ms: tuple[int, ...], threads: int) -> list[Case]:
         bound = [self._bind(field, m, threads) for m in ms]
         seconds, start = len(ms) * self._case_seconds(), time.perf_counter()
         self._granted += seconds

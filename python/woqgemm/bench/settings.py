@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 LAYOUTS = ("packed", "nk", "kn")
-X_SOURCES = ("random", "captured")
-PEERS = ("aten", "dense", "inductor", "onednn", "ggml", "onnxruntime")
+X_SOURCES = ("random", "heavy", "captured")
+PEERS = ("aten", "dense", "inductor", "onednn", "ggml", "onnxruntime", "openvino")
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ def parse_counts(text: str) -> list[int]:
 class Settings:
     shapes: list[Shape]
     formats: dict[str, int | None]  # each with its group size; None is one group a row
+    zeros: bool
     dtype: str
     precisions: list[str]
     layouts: list[str]

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from woqgemm.bench.results import Case, Report, Result, ratios, spread, thread_text, weight_kind
 
-_COLUMNS = "  {:<24}{:>10}{:>8}{:>9}{:>7}{:>12}{:>9}{:>9}  {}"
-_HEADINGS = ("", "time", "spread", "GFLOP/s", "GB/s", "of limit", "error", "vs peer", "kernel")
+_HEADINGS = ("", "time", "spread", "GFLOP/s", "GB/s", "of limit", "error", "vs best peer", "kernel")
+
+Figures = list[tuple[float, Case]]
 
 
 def duration(seconds: float) -> str:
@@ -28,10 +29,11 @@ def header(report: Report) -> str:
     return "\n".join(lines + [f"MISSING {name}: {why}" for name, why in report.missing.items()])
 
 
-def _result_row(case: Case, result: Result) -> str:
-    best, limit = case.best_peer(), case.limit(result) if result.ours else None
+def _result_row(case: Case, result: Result) -> list[str]:
+    best, limit = (case.best_peer(result), case.limit(result)) if result.ours else (None, None)
     note = f" (slow: stopped after {len(result.samples)})" if result.stopped_early else ""
-    return _COLUMNS.format(
+    note += " (a ceiling, not a peer)" * (result.role == "ceiling")
+    return [
         result.name,
         duration(result.seconds),
         f"{spread(result.samples):.0%}" if len(result.samples) > 1 else "",
@@ -39,9 +41,9 @@ def _result_row(case: Case, result: Result) -> str:
         f"{case.weight_bytes / result.seconds / 1e9:.1f}",
         f"{statistics.median(limit[1]):.0%} {limit[0]}" if limit else "",
         f"{result.error:.1e}",
-        f"{result.speed_against(best):.2f}x" if best else "",
+        f"{result.speed_against(best):.2f}x {best.name}" if best else "",
         result.kernel + note,
-    )
+    ]
 
 
 def case_table(case: Case) -> str:
@@ -49,13 +51,10 @@ def case_table(case: Case) -> str:
     if case.bandwidth:
         facts.append(f"read {statistics.median(case.bandwidth) / 1e9:.1f} GB/s")
     facts += [f"{e} {statistics.median(r) / 1e9:.0f} GFLOP/s" for e, r in case.peaks.items()]
-    lines = ["", f"{case.label} ({', '.join(facts)})", _COLUMNS.format(*_HEADINGS)]
-    lines += [_result_row(case, result) for result in case.results]
-    lines += [f"  {name:<24}WRONG: {why}" for name, why in case.wrong.items()]
-    lines += [f"  {name:<24}not timed: {why}" for name, why in case.absent.items()]
-    if "captured" in case.guard_failures:
-        shares = ", ".join(f"{share:.2%} of {x} x" for x, share in case.guard_failures.items())
-        lines.append(f"  blocks that fail the 16-bit guard: {shares}")
+    rows = [_result_row(case, result) for result in case.results]
+    lines = ["", f"{case.label} ({', '.join(facts)})", *grid([_HEADINGS, *rows])]
+    lines += [f"  WRONG {name}: {why}" for name, why in case.wrong.items()]
+    lines += [f"  not timed, {name}: {why}" for name, why in case.absent.items()]
     return "\n".join(lines)
 
 
@@ -63,34 +62,61 @@ def _mean(values: Sequence[float], style: str) -> str:
     return style.format(statistics.geometric_mean(values)) if values else "-"
 
 
-def _summary_row(name: str, figures: list[tuple[float, Case]], style: str) -> list[str]:
-    least, where = min(figures, key=lambda figure: figure[0])
+def _summary_row(name: str, figures: Figures, style: str, *, less_is_better: bool) -> list[str]:
+    worst, where = (max if less_is_better else min)(figures, key=lambda figure: figure[0])
     return [
         name,
         str(len(figures)),
         _mean([value for value, _ in figures], style),
         _mean([value for value, case in figures if case.m < 16], style),
         _mean([value for value, case in figures if case.m >= 16], style),
-        f"{style.format(least)} at {where.where}",
+        f"{style.format(worst)} at {where.where}",
     ]
 
 
 def _summary_rows(timed: list[tuple[Case, Result]]) -> list[list[str]]:
-    speeds: dict[str, list[tuple[float, Case]]] = defaultdict(list)
-    shares: dict[str, list[tuple[float, Case]]] = defaultdict(list)
+    leads, speeds, shares, times, errors = (defaultdict[str, Figures](list) for _ in range(5))
     for case, result in timed:
-        if best := case.best_peer():
-            speeds["against the best peer"].append((result.speed_against(best), case))
+        if best := case.best_peer(result):
+            name = f"lead over the best peer under {result.rivals_under:.0e}"
+            leads[name].append((result.speed_against(best), case))
         for other in case.results:
-            if other is not result and (not other.ours or other is case.results[0]):
-                speeds[f"against {other.name}"].append((result.speed_against(other), case))
+            if other.role in ("peer", "ceiling") or other is case.results[0] is not result:
+                name = f"  against {other.name}{' (a ceiling)' * (other.role == 'ceiling')}"
+                speeds[name].append((result.speed_against(other), case))
         if limit := case.limit(result):
             share = (statistics.median(limit[1]), case)
             shares["share of the limit"].append(share)
-            if case.m == 1 or case.m >= 64:
-                shares["  at M = 1" if case.m == 1 else "  at M >= 64"].append(share)
-    rows = [_summary_row(name, figures, "{:.2f}x") for name, figures in speeds.items()]
-    return rows + [_summary_row(name, figures, "{:.0%}") for name, figures in shares.items()]
+            if case.m >= 64:
+                shares["share of the limit at M >= 64"].append(share)
+        if case.m == 1 and case.bandwidth:
+            share = (statistics.median(case.read_shares(result)), case)
+            shares["share of the read limit at M = 1"].append(share)
+        for change, yardstick in case.yardsticks(result).items():
+            times[f"time over {change}"].append((yardstick.speed_against(result), case))
+        if result.error:
+            errors["error"].append((result.error, case))
+    return [
+        _summary_row(name, figures, style, less_is_better=less_is_better)
+        for rows, style, less_is_better in (
+            (leads | speeds, "{:.2f}x", False),
+            (shares, "{:.0%}", False),
+            (times, "{:.2f}x", True),
+            (errors, "{:.1e}", True),
+        )
+        for name, figures in rows.items()
+    ]
+
+
+def _leads_by_shape(timed: list[tuple[Case, Result]]) -> list[str]:
+    """The lead over the best peer, a row for each shape and a column for each M."""
+    cells: dict[str, dict[int, str]] = defaultdict(dict)
+    for case, result in timed:
+        if best := case.best_peer(result):
+            cells[f"{case.n}x{case.k}"][case.m] = f"{result.speed_against(best):.2f}x {best.name}"
+    ms = sorted({m for row in cells.values() for m in row})
+    rows = [[shape, *(row.get(m, "-") for m in ms)] for shape, row in cells.items()]
+    return grid([["lead", *(f"M={m}" for m in ms)], *rows]) if rows else []
 
 
 def _steepest_cliff(timed: list[tuple[Case, Result]]) -> list[str]:
@@ -110,10 +136,11 @@ def _steepest_cliff(timed: list[tuple[Case, Result]]) -> list[str]:
 def _packing_table(report: Report) -> list[str]:
     rows = [["", "time", "GB/s", "vs memcpy", "packed size"]]
     for p in report.packing:
+        kind = weight_kind(p.format, p.group_size, p.zeros)
         seconds = statistics.median(p.pack)
         rows.append(
             [
-                f"{weight_kind(p.format, p.group_size)}, {p.n}x{p.k}, {thread_text(p.threads)}",
+                f"{kind}, {p.n}x{p.k}, {thread_text(p.threads)}",
                 duration(seconds),
                 f"{p.weight_bytes / seconds / 1e9:.1f}",
                 f"{statistics.median(ratios(p.memcpy, p.pack)):.2f}x",
@@ -135,8 +162,9 @@ def summary(report: Report) -> str:
             groups[title].append((case, result))
     for title, timed in groups.items():
         if rows := _summary_rows(timed):
-            headings = ["", "cases", "geomean", "M < 16", "M >= 16", "minimum"]
+            headings = ["", "cases", "geomean", "M < 16", "M >= 16", "worst"]
             lines += ["", title, *grid([headings, *rows]), *_steepest_cliff(timed)]
+            lines += _leads_by_shape(timed)
     problems = [f"MISSING {name}: {why}" for name, why in report.missing.items()]
     problems += [f"WRONG {n}, {c.label}: {why}" for c in report.cases for n, why in c.wrong.items()]
     return "\n".join(lines + [""] * bool(problems) + problems)

@@ -70,6 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-m", type=counts, metavar="LIST", help="rows of x, as in 1-8,64 (default: the set's)")
     add("--format", **_list_of(DEFAULT_GROUP_SIZES, "int8"))
     add("--group-size", type=_group_size, metavar="G", help="or 'channel' (default: the format's)")
+    add("--zeros", action="store_true", help="give each group of integers a zero point")
     add("--dtype", choices=DTYPES, default="bf16", help="of x and y (default: bf16)")
     add("--precision", **_list_of(PRECISIONS, "auto"))
     add("--layout", **_list_of(settings.LAYOUTS, "packed"))
@@ -106,7 +107,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("how long").add_argument
     add("--budget", type=_amount, metavar="SECONDS", help="for the run (default: 0.5 a case)")
     add("--min-rounds", type=int, default=3, metavar="N", help="whatever the budget (default: 3)")
-    add("--keep-slow", action="store_true", help="go on timing peers 3 times slower than the best")
+    add("--keep-slow", action="store_true", help="go on timing peers that are far behind")
     add(
         "--cold-mib",
         type=_amount,
@@ -131,9 +132,12 @@ def _settings(args: argparse.Namespace, default_threads: int) -> settings.Settin
         if "mxfp4" in formats and args.group_size != 32:
             raise ValueError("mxfp4 has groups of 32: leave out --group-size, or time it apart")
         formats = dict.fromkeys(formats, args.group_size or None)
+    if args.zeros and (others := set(formats) - {"int8", "int4"}):
+        raise ValueError(f"{min(others)} has no zero points: leave out --zeros, or time it apart")
     return settings.Settings(
         shapes=list(dict.fromkeys(shapes)),
         formats=formats,
+        zeros=args.zeros,
         dtype=args.dtype,
         precisions=args.precision,
         layouts=args.layout,
@@ -199,7 +203,17 @@ def _time_decoder_layer(args: argparse.Namespace) -> int:
 
 
 def _time_model(args: argparse.Namespace) -> int:
-    for name in ("shapes", "m", "budget", "json", "plot", "compare", "load", "decoder_layer"):
+    for name in (
+        "shapes",
+        "m",
+        "zeros",
+        "budget",
+        "json",
+        "plot",
+        "compare",
+        "load",
+        "decoder_layer",
+    ):
         if getattr(args, name):
             raise ValueError(f"--model cannot be combined with {name.replace('_', '-')}")
     for name in ("layers", "prompt_tokens"):

@@ -35,7 +35,7 @@ def ceil_div(a: int, b: int) -> int:
 
 @dataclass(frozen=True)
 class Layer:
-    """A symmetric [n, k] weight, with codes and scales as `QuantizedWeight` takes them."""
+    """An [n, k] weight, with codes, scales and zeros as `QuantizedWeight` takes them."""
 
     format: str
     group_size: int | None
@@ -43,15 +43,30 @@ class Layer:
     k: int
     codes: Tensor
     scales: Tensor
+    zeros: Tensor | None = None  # uint8, of the unsigned codes
 
     @property
     def nbytes(self) -> int:
-        return self.codes.nbytes + self.scales.nbytes
+        return sum(t.nbytes for t in (self.codes, self.scales, self.zeros) if t is not None)
 
     def weight(self) -> QuantizedWeight:
+        zeros = self.zeros
+        if zeros is not None and self.format == "int8":
+            zeros = (zeros ^ 0x80).view(torch.int8)
         return QuantizedWeight(
-            self.codes, self.scales, self.format, group_size=self.group_size, in_features=self.k
+            self.codes,
+            self.scales,
+            self.format,
+            group_size=self.group_size,
+            zeros=zeros,
+            in_features=self.k,
         )
+
+    def unsigned_codes(self) -> tuple[Tensor, int]:
+        """The codes as bytes, and their zero point where the layer has no `zeros`."""
+        if self.format == "int8":
+            return self.codes.view(torch.uint8) ^ 0x80, 128
+        return self.codes, 8 if self.format == "int4" else 0
 
     def padded(self, n_multiple: int, k_multiple: int) -> "Layer":
         """Rounds the sizes up, for a peer whose fast kernel needs that. x is padded with zeros."""
@@ -61,13 +76,20 @@ class Layer:
         width = k if self.format == "int8" else ceil_div(k, 2)
         groups = ceil_div(k, self.group_size or k)
         codes = pad(self.codes, (0, width - self.codes.shape[1], 0, n - self.n))
-        scales = pad(self.scales, (0, groups - self.scales.shape[1], 0, n - self.n))
-        return replace(self, n=n, k=k, codes=codes, scales=scales)
+        margins = (0, groups - self.scales.shape[1], 0, n - self.n)
+        zeros = None if self.zeros is None else pad(self.zeros, margins)
+        return replace(self, n=n, k=k, codes=codes, scales=pad(self.scales, margins), zeros=zeros)
 
-    def block_scales(self, block: int) -> Tensor:
-        """The scale of each block of k, for blocks that divide the groups."""
-        starts = torch.arange(0, self.k, block)
-        return self.scales[:, starts // (self.group_size or self.k)]
+    def by_block(self, by_group: Tensor, block: int) -> Tensor:
+        """The scale or the zero of each block of k, for blocks that divide the groups."""
+        return by_group[:, torch.arange(0, self.k, block) // (self.group_size or self.k)]
+
+    def offsets(self) -> Tensor:
+        """What the zeros add to each group's values, against a layer without them."""
+        if self.zeros is None:
+            return torch.zeros_like(self.scales)
+        middle = 128 if self.format == "int8" else 8
+        return (middle - self.zeros.to(self.scales.dtype)) * self.scales
 
     def nibbles(self, rows: Tensor | slice = slice(None)) -> Tensor:
         return split_nibbles(self.codes[rows])[:, : self.k]
@@ -84,12 +106,17 @@ class Layer:
         scales = self.scales[rows].to(dtype)
         if self.format == "mxfp4":
             scales = torch.exp2(scales - 127)
+        if self.zeros is not None:
+            shift = self.zeros[rows].to(dtype) - (128 if self.format == "int8" else 8)
+            values = values - self.by_block(shift, 1)
         if self.group_size:
             scales = scales.repeat_interleave(self.group_size, dim=1)[:, : self.k]
         return values * scales
 
 
-def random_layer(format: str, group_size: int | None, n: int, k: int) -> Layer:
+def random_layer(
+    format: str, group_size: int | None, n: int, k: int, *, zeros: bool = False
+) -> Layer:
     """Random codes: no kernel's speed depends on them, and quantizing would take far longer."""
     rng = np.random.default_rng([n, k])
     width = k if format == "int8" else ceil_div(k, 2)
@@ -102,9 +129,16 @@ def random_layer(format: str, group_size: int | None, n: int, k: int) -> Layer:
         scales = torch.from_numpy(rng.integers(118, 122, shape, dtype=np.uint8))
     else:
         # Exact in bf16 and in fp16, so that every peer holds the very same weight.
-        scales = torch.from_numpy(rng.integers(128, 256, shape, dtype=np.uint8)) * 2.0**-18
+        steps = torch.from_numpy(rng.integers(128, 256, shape, dtype=np.uint8))
+        # So are their products with a zero's distance from the middle, which some peers store.
+        scales = (steps & 0xFC if zeros else steps) * 2.0**-18
         scales = scales.bfloat16() if group_size else scales
-    return Layer(format, group_size, n, k, codes.clone(), scales)  # clone aligns to 64 bytes
+    layer = Layer(format, group_size, n, k, codes.clone(), scales)  # clone aligns to 64 bytes
+    if not zeros:
+        return layer
+    middle = 128 if format == "int8" else 8
+    points = rng.integers(middle - 2, middle + 3, shape, dtype=np.uint8)
+    return replace(layer, zeros=torch.from_numpy(points))
 
 
 def random_x(m: int, k: int, dtype: torch.dtype) -> Tensor:
@@ -123,13 +157,17 @@ def _spread_over(size: int, count: int) -> Tensor:
 class Reference:
     """A sample of the rows and columns of `x @ W.T`, in float64."""
 
-    def __init__(self, layer: Layer) -> None:
-        self._columns = _spread_over(layer.n, 96)
+    def __init__(self, layer: Layer, columns: int = 96) -> None:
+        self._columns = _spread_over(layer.n, columns)
+        self._last: tuple[Tensor, Tensor] | None = None
         self._weight = layer.values(self._columns, torch.float64)
 
     def error(self, x: Tensor, y: Tensor) -> float:
         """The relative L2 error of y."""
         rows = _spread_over(len(x), 12)
-        expected = x[rows].double() @ self._weight.T
+        sample = x[rows].double()
+        if self._last is None or not torch.equal(self._last[0], sample):
+            self._last = sample, sample @ self._weight.T
+        expected = self._last[1]
         difference = y[rows][:, self._columns].double() - expected
         return float(difference.norm() / expected.norm().clamp(min=1e-300))

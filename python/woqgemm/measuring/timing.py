@@ -27,13 +27,14 @@ class Timer:
     """Collects one sample a round: the seconds for a unit of work (a call, a byte, a FLOP)."""
 
     run: Callable[[int], float]  # repeats that many times, and returns the units done
-    uses_openmp: bool = True
+    pool: str = "OpenMP"  # whose threads it runs on
     is_peer: bool = False
+    error_class: float = 0.0  # a peer is slow only against one that is as accurate
     samples: list[float] = field(default_factory=list)
     stopped: bool = False
     _count: int = 1
     _seconds: float = 0.0  # of the last sample
-    _openmp_ran_last: ClassVar[bool] = True
+    _last_pool: ClassVar[str] = "OpenMP"
 
     def _time(self, count: int) -> tuple[float, float]:
         start = time.perf_counter()
@@ -41,9 +42,9 @@ class Timer:
         return time.perf_counter() - start, units
 
     def sample(self) -> None:
-        if self.uses_openmp != Timer._openmp_ran_last:
+        if self.pool != Timer._last_pool:
             _wait_for_idle_threads()
-        Timer._openmp_ran_last = self.uses_openmp
+        Timer._last_pool = self.pool
         if not self.samples:
             seconds, units = self._time(1)
             if seconds >= _LONG_CALL_SECONDS:
@@ -84,8 +85,8 @@ def _wait_for_idle_threads() -> None:
 
 def _stop_slow_peers(timers: Sequence[Timer]) -> None:
     peers = {timer: statistics.median(timer.samples) for timer in timers if timer.is_peer}
-    best = min(peers.values(), default=0.0)
     for timer in peers:
+        best = min(s for other, s in peers.items() if other.error_class <= timer.error_class)
         fastest = min(timer.samples)
         enough = len(timer.samples) >= 3 or fastest >= _LONG_CALL_SECONDS
         timer.stopped |= enough and fastest > SLOW_FACTOR * best

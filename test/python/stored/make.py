@@ -1,6 +1,7 @@
 """Saves what users store, as this release does: `python make.py FOLDER`. A sample never changes.
 
 bench.json is from `woqgemm bench 64x128 -m 1 --peers aten --json`.
+bench-schema-2.json adds `-m 64 --format int4 --zeros --precision auto,int8 --peers aten,openvino`.
 """
 
 import sys

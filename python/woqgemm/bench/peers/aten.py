@@ -26,24 +26,24 @@ class Operands:
 
 
 def operands(layer: Layer) -> Operands:
-    if layer.format == "int8" and not layer.group_size:
+    if layer.format == "int8" and not layer.group_size and layer.zeros is None:
         # The vector kernel has no tail in K.
         layer = layer.padded(1, 16)
         scales = layer.scales.flatten().bfloat16()
         return Operands(layer, "int8pack_mm", torch._weight_int8pack_mm, layer.codes, scales)
     if layer.format != "int4":
-        raise Unavailable("it has only per-channel int8, and int4")
+        raise Unavailable("it has only symmetric per-channel int8, and int4")
     group = next((g for g in _INT4_GROUP_SIZES if (layer.group_size or g) % g == 0), None)
     if group is None:
         raise Unavailable("its groups are multiples of 32")
     layer = layer.padded(16, group)
-    scales = layer.block_scales(group).T.bfloat16()
+    scales, offsets = (layer.by_block(t, group).T for t in (layer.scales, layer.offsets()))
     return Operands(
         layer,
         f"int4pack_mm group {group}",
         lambda x, codes, scales: torch._weight_int4pack_mm_for_cpu(x, codes, group, scales),
         torch._convert_weight_to_int4pack_for_cpu(layer.nibbles().int(), 1),
-        torch.stack((scales, torch.zeros_like(scales)), dim=2).contiguous(),
+        torch.stack((scales, offsets), dim=2).bfloat16().contiguous(),
     )
 
 

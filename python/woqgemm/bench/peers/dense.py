@@ -29,5 +29,5 @@ class Dense:
 
 def load(settings: Settings) -> tuple[None, Makers]:
     # Without bf16 instructions, fp32 is the faster one for many rows.
-    names = dict.fromkeys((settings.dtype, "fp32"))
+    names = dict.fromkeys(("bf16", settings.dtype, "fp32"))
     return None, {f"dense-{name}": partial(Dense, torch_dtype(name)) for name in names}

@@ -20,7 +20,7 @@ _REPACKED_ROWS = 8
 
 def blocks(layer: Layer) -> Tensor:
     """Each block is its scale and its codes; byte j of 4-bit codes holds values j and j + 16."""
-    scales = layer.block_scales(_BLOCK).reshape(-1, 1)
+    scales = layer.by_block(layer.scales, _BLOCK).reshape(-1, 1)
     if layer.format != "mxfp4":
         scales = scales.half().view(torch.uint8)
     codes = layer.codes.view(torch.uint8).reshape(len(scales), -1)
@@ -34,6 +34,8 @@ def blocks(layer: Layer) -> Tensor:
 def _make(library: ctypes.CDLL, layer: Layer, cold_bytes: int) -> ShimPeer:
     if layer.format not in _TYPES:
         raise Unavailable("it has no NF4")
+    if layer.zeros is not None:
+        raise Unavailable("it has no zero points")
     if (layer.group_size or _BLOCK) % _BLOCK:
         raise Unavailable("its groups are multiples of 32")
     layer = layer.padded(1 if layer.format == "int8" else _REPACKED_ROWS, _BLOCK)
@@ -42,7 +44,6 @@ def _make(library: ctypes.CDLL, layer: Layer, cold_bytes: int) -> ShimPeer:
         layer,
         _TYPES[layer.format],
         blocks(layer),
-        torch.empty(0),
         dtype="fp32",
         tolerance=INT8_TOLERANCE,
         cold_bytes=cold_bytes,

@@ -1,13 +1,20 @@
-"""oneDNN's matmul with weight decompression."""
+"""oneDNN's matmul with weight decompression, and as a ceiling its matmul of bytes by bytes."""
 
 import ctypes
+from dataclasses import replace
 from functools import partial
 
+import torch
+from torch import Tensor
+
+from woqgemm.bench.contender import Call
 from woqgemm.bench.peers import Makers
 from woqgemm.bench.peers.shim import ShimPeer, open_shim
 from woqgemm.bench.settings import Settings
 from woqgemm.measuring.layer import FLOAT_TOLERANCE, Layer
 from woqgemm.measuring.timing import Unavailable
+
+_CEILING_TOLERANCE = 0.5
 
 
 def _make(library: ctypes.CDLL, dtype: str, layer: Layer, cold_bytes: int) -> ShimPeer:
@@ -18,20 +25,52 @@ def _make(library: ctypes.CDLL, dtype: str, layer: Layer, cold_bytes: int) -> Sh
     # Flipping each nibble's top bit subtracts the zero point, and gives oneDNN's signed int4.
     codes = layer.codes ^ 0x88 if layer.format == "int4" else layer.codes
     scales = layer.scales if layer.format == "mxfp4" else layer.scales.float()
+    zeros = layer.zeros
+    if zeros is not None:
+        zeros = (zeros - layer.unsigned_codes()[1]).view(torch.int8).T
     return ShimPeer(
         library,
         layer,
         layer.format,
         codes,
         scales.T,
+        zeros,
         dtype=dtype,
         tolerance=FLOAT_TOLERANCE,
         cold_bytes=cold_bytes,
     )
 
 
+class Ceiling:
+    """x is in bytes already, with one scale a row, so nothing but the multiplier is timed."""
+
+    def __init__(self, library: ctypes.CDLL, layer: Layer, cold_bytes: int) -> None:
+        if layer.format != "int8" or layer.group_size or layer.zeros is not None:
+            raise Unavailable("it is the ceiling of symmetric per-channel int8")
+        self._peer = _make(library, "uint8", layer, cold_bytes)
+        self._sums = layer.codes.sum(1, dtype=torch.int32) * layer.scales.flatten()
+
+    def bind(self, x: Tensor, threads: int) -> Call:
+        # Without VNNI, sums of two products saturate at 16 bits, so x gets 7 bits there.
+        zero = 128 if _has_vnni() else 64
+        scales = x.float().abs().amax(1, keepdim=True) / (zero - 1)
+        call = self._peer.bind((x / scales).round() + zero, threads)
+        return replace(
+            call,
+            result=lambda: (call.result() - zero * self._sums) * scales,
+            tolerance=_CEILING_TOLERANCE,
+            is_ceiling=True,
+        )
+
+
+def _has_vnni() -> bool:
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_vnni") or features.get("avx_vnni"))
+
+
 def load(settings: Settings) -> tuple[str, Makers]:
     library = open_shim(settings.peers_dir, "onednn")
-    dtypes = dict.fromkeys((settings.dtype, "fp32"))
+    dtypes = dict.fromkeys(("bf16", settings.dtype, "fp32"))
     makers: Makers = {f"onednn-{dtype}": partial(_make, library, dtype) for dtype in dtypes}
+    makers["onednn-int8"] = partial(Ceiling, library)
     return library.peer_version().decode(), makers

@@ -1,41 +1,43 @@
 """ONNX Runtime's MatMulNBits at accuracy level 4, which rounds x to 8 bits."""
 
+import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
 from onnx import TensorProto, helper
 from torch import Tensor
 
 from woqgemm.bench.contender import Call, fit
 from woqgemm.bench.peers import Makers
+from woqgemm.bench.peers.graph import Nodes
 from woqgemm.bench.settings import Settings
 from woqgemm.measuring.layer import INT8_TOLERANCE, Layer, ceil_div
-from woqgemm.measuring.limits import copy_count
 from woqgemm.measuring.timing import Unavailable
+from woqgemm.nibbles import join_nibbles
+
+# Its builds for Linux report to a server, unless this is set before they load.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import onnxruntime
 
 # The time for a weight at each block size, relative to the fastest; 8 bits, on AVX2.
 _BLOCK_COSTS = {256: 1.0, 128: 1.06, 64: 1.13}
 _BLOCK_SIZES = (256, 128, 64, 32, 16)
 
 
-def _external(name: str, element_type: int, shape: tuple[int, ...]) -> Any:
+def _external(name: str, array: Any) -> Any:
     """A tensor whose data the session takes from memory, not from the model."""
-    tensor = TensorProto(name=name, data_type=element_type, dims=shape)
+    element_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+    tensor = TensorProto(name=name, data_type=element_type, dims=array.shape)
     tensor.data_location = TensorProto.EXTERNAL
     tensor.external_data.add(key="location", value=name)
     return tensor
 
 
 class OnnxRuntime:
-    """One graph has a node for each copy, so that the copies share a thread pool and a `Run`.
-
-    Each node has an input of its own. One that is given no rows returns at once, which is how a
-    run leaves nodes out. Each copy has its rows in another order: the runtime would keep only one
-    of several equal weights, and read it from the cache.
-    """
-
     def __init__(self, layer: Layer, cold_bytes: int) -> None:
         if layer.format not in ("int8", "int4"):
             raise Unavailable("it has only integer weights")
@@ -46,29 +48,31 @@ class OnnxRuntime:
             )
         self._layer = layer
         whole = layer.padded(1, self._block)
-        # Its codes are unsigned, with the zero point in the middle.
-        codes = whole.codes.view(torch.uint8) ^ 0x80 if layer.format == "int8" else whole.codes
-        self._codes = codes.reshape(layer.n, whole.k // self._block, -1).numpy()
-        self._scales = whole.block_scales(self._block).float().contiguous().numpy()
-        self._copies = copy_count(self._codes.nbytes + self._scales.nbytes, cold_bytes)
-        rng = np.random.default_rng(0)
-        self._orders = [rng.permutation(layer.n) for _ in range(self._copies)]
+        blocks = whole.k // self._block
+        self._arrays = {
+            "codes": whole.unsigned_codes()[0].reshape(layer.n, blocks, -1).numpy(),
+            "scales": whole.by_block(whole.scales, self._block).float().contiguous().numpy(),
+        }
+        if whole.zeros is not None:
+            zeros = whole.by_block(whole.zeros, self._block)
+            zeros = zeros if layer.format == "int8" else join_nibbles(zeros)
+            self._arrays["zeros"] = zeros.contiguous().numpy()
+        self._nodes = Nodes(layer.n, sum(a.nbytes for a in self._arrays.values()), cold_bytes)
         self._constants = {
             f"{name}{i}": onnxruntime.OrtValue.ortvalue_from_numpy(array[order])
-            for name, array in (("codes", self._codes), ("scales", self._scales))
-            for i, order in enumerate(self._orders)
+            for name, array in self._arrays.items()
+            for i, order in enumerate(self._nodes.orders)
         }
         self._threads = 0
-        self._next = 0
 
     def _model(self) -> bytes:
-        layer, copies = self._layer, range(self._copies)
+        layer, copies = self._layer, range(len(self._nodes.orders))
         attributes = {"K": layer.k, "N": layer.n, "block_size": self._block, "accuracy_level": 4}
         attributes["bits"] = 8 if layer.format == "int8" else 4
         nodes = [
             helper.make_node(
                 "MatMulNBits",
-                [f"x{i}", f"codes{i}", f"scales{i}"],
+                [f"{name}{i}" for name in ("x", *self._arrays)],
                 [f"y{i}"],
                 domain="com.microsoft",
                 **attributes,
@@ -86,8 +90,7 @@ class OnnxRuntime:
                 helper.make_tensor_value_info(f"y{i}", TensorProto.FLOAT, [None, layer.n])
                 for i in copies
             ],
-            [_external(f"codes{i}", TensorProto.UINT8, self._codes.shape) for i in copies]
-            + [_external(f"scales{i}", TensorProto.FLOAT, self._scales.shape) for i in copies],
+            [_external(f"{name}{i}", a) for name, a in self._arrays.items() for i in copies],
         )
         opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
         return bytes(
@@ -107,40 +110,22 @@ class OnnxRuntime:
         )
         self._threads = threads
 
-    def _binding(self, x: Tensor, ys: Tensor, first: int, count: int) -> Any:
-        """Node `first` writes ys[0], and the next `count - 1` all write ys[1]."""
+    def _prepare(self, operands: list[tuple[Tensor, Tensor]]) -> Callable[[], object]:
         binding = self._session.io_binding()
-        for i in range(self._copies):
-            rows = len(x) if (i - first) % self._copies < count else 0
-            y = ys[int(i != first)]
-            binding.bind_input(f"x{i}", "cpu", 0, np.float32, (rows, x.shape[1]), x.data_ptr())
-            binding.bind_output(f"y{i}", "cpu", 0, np.float32, (rows, y.shape[1]), y.data_ptr())
-        return binding
+        for i, (x, y) in enumerate(operands):
+            # An empty tensor gives no address, and the runtime wants one.
+            x_address, y_address = (t.data_ptr() or t.untyped_storage().data_ptr() for t in (x, y))
+            binding.bind_input(f"x{i}", "cpu", 0, np.float32, tuple(x.shape), x_address)
+            binding.bind_output(f"y{i}", "cpu", 0, np.float32, tuple(y.shape), y_address)
+        return partial(self._session.run_with_iobinding, binding)
 
     def bind(self, x: Tensor, threads: int) -> Call:
         if threads != self._threads:
             self._start_session(threads)
-        x = fit(x, self._layer, torch.float32)
-        ys = torch.zeros(2, len(x), self._layer.n)
-        self._bound = (x, ys)  # the peer holds only their addresses
-        # The whole graph, unless that is long. Parts are so long that idle nodes cost nothing.
-        flops = 2 * len(x) * self._layer.n * self._layer.k
-        part = min(self._copies, ceil_div(max(10**9, self._copies * 10**7), flops))
-        bindings = [self._binding(x, ys, first, part) for first in range(0, self._copies, part)]
-
-        def run(count: int) -> int:
-            runs = ceil_div(count, part)
-            for _ in range(runs):
-                self._next += 1
-                self._session.run_with_iobinding(bindings[self._next % len(bindings)])
-            return runs * part
-
-        def result() -> Tensor:
-            return ys[0][:, self._orders[self._next % len(bindings) * part].argsort()]
-
-        kernel = f"MatMulNBits block {self._block}"
+        nodes, kernel = self._nodes, f"MatMulNBits block {self._block}"
+        nodes.bind(fit(x, self._layer, torch.float32), self._prepare)
         # Where it has no 8-bit kernel it quietly dequantizes to fp32.
-        return Call(run, result, kernel, INT8_TOLERANCE, least_error=1e-5, uses_openmp=False)
+        return Call(nodes.run, nodes.result, kernel, INT8_TOLERANCE, least_error=1e-5, pool="ORT")
 
 
 def load(settings: Settings) -> tuple[str, Makers]:
