@@ -18,7 +18,7 @@ _TEXT = (
 def heavy_tailed(m: int, k: int, dtype: torch.dtype) -> Tensor:
     """What a gated layer with few active units gives: mostly near zero, and a few far above."""
     gate, up = torch.randn(2, m, k, generator=torch.Generator().manual_seed(m * k))
-    return (gelu(2 * gate - 3) * up).to(dtype)
+    return gelu(2 * gate - 3).mul(up).to(dtype)
 
 
 def capture_down_proj(model_name: str) -> Tensor:

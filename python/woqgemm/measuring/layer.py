@@ -62,6 +62,10 @@ class Layer:
             in_features=self.k,
         )
 
+    def signed_codes(self) -> Tensor:
+        """Flipping each nibble's top bit subtracts the zero point, and gives two's complement."""
+        return self.codes ^ 0x88 if self.format == "int4" else self.codes
+
     def unsigned_codes(self) -> tuple[Tensor, int]:
         """The codes as bytes, and their zero point where the layer has no `zeros`."""
         if self.format == "int8":

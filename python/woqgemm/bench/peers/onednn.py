@@ -22,8 +22,6 @@ def _make(library: ctypes.CDLL, dtype: str, layer: Layer, cold_bytes: int) -> Sh
         raise Unavailable("it has no NF4")
     multiple = 1 if layer.format == "int8" else 2
     layer = layer.padded(multiple, layer.group_size or multiple)
-    # Flipping each nibble's top bit subtracts the zero point, and gives oneDNN's signed int4.
-    codes = layer.codes ^ 0x88 if layer.format == "int4" else layer.codes
     scales = layer.scales if layer.format == "mxfp4" else layer.scales.float()
     zeros = layer.zeros
     if zeros is not None:
@@ -32,7 +30,7 @@ def _make(library: ctypes.CDLL, dtype: str, layer: Layer, cold_bytes: int) -> Sh
         library,
         layer,
         layer.format,
-        codes,
+        layer.signed_codes(),
         scales.T,
         zeros,
         dtype=dtype,

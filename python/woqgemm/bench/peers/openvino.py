@@ -21,7 +21,7 @@ sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
 import openvino as ov  # noqa: E402
 from openvino import opset13 as op  # noqa: E402
 
-_CODE_TYPES = {"int8": "u8", "int4": "u4", "mxfp4": "f4e2m1", "nf4": "nf4"}
+_CODE_TYPES = {"int8": "i8", "int4": "i4", "mxfp4": "f4e2m1", "nf4": "nf4"}
 _X_TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 # How many values of x share a scale. Larger is faster, but it must divide the weight's groups.
 _X_GROUPS = (256, 128, 64, 32, 16)
@@ -44,13 +44,14 @@ def _weight(layer: Layer, order: Tensor) -> Any:
     shape = [layer.n, layer.k]
     if layer.group_size:
         shape = [layer.n, layer.k // layer.group_size, layer.group_size]
-    codes, zero = layer.unsigned_codes()
-    weight = op.convert(_constant(codes[order], _CODE_TYPES[layer.format], shape), ov.Type.f16)
+    # Signed codes need no zero point, which makes them up to a fifth faster.
+    codes, code_type = layer.signed_codes(), _CODE_TYPES[layer.format]
+    if layer.zeros is not None:
+        codes, code_type = layer.unsigned_codes()[0], code_type.replace("i", "u")
+    weight = op.convert(_constant(codes[order], code_type, shape), ov.Type.f16)
     groups = [*shape[:-1], 1]
-    if zero:
-        zeros = _constant(torch.tensor([zero], dtype=torch.uint8), "u8", [])
-        if layer.zeros is not None:
-            zeros = _constant(layer.zeros[order], "u8", groups)
+    if layer.zeros is not None:
+        zeros = _constant(layer.zeros[order], "u8", groups)
         weight = op.subtract(weight, op.convert(zeros, ov.Type.f16))
     if layer.scales.is_floating_point():
         scales = _constant(layer.scales[order].half(), "f16", groups)
