@@ -57,6 +57,7 @@ install(FILES ${PROJECT_BINARY_DIR}/woqgemmConfigVersion.cmake
   DESTINATION ${WOQ_PACKAGE_DIR} COMPONENT cpp)
 
 if(WOQ_BUILD_TORCH)
+  add_subdirectory(csrc/decoder)
   add_subdirectory(csrc/torch)
   add_subdirectory(benchmarks/probes)
 endif()

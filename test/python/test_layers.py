@@ -7,11 +7,11 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 # Each may use those before it.
-CPP = ["include", "base", "plan", "host", "weight", "runtime", "torch"]
+CPP = ["include", "base", "plan", "host", "weight", "runtime", "decoder", "torch"]
 PYTHON = [
     *("codegen", "names", "errors", "json_files", "nibbles", "schemas", "aten_int4"),
     *("gradients", "ops", "experts_op", "weights", "linear"),
-    *("measuring", "inductor", "models", "checkpoints", "tuning", "bench", "cli"),
+    *("measuring", "inductor", "models", "checkpoints", "integrations", "tuning", "bench", "cli"),
 ]
 
 

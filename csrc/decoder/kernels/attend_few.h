@@ -1,0 +1,160 @@
+// Attention for the few queries that share a head of keys. Lanes run along the head, so keys and
+// values are read in place, once, and memory sets the pace.
+
+// Keys, or vectors of a value, at a time: with kFewQueries that is half of the registers in sums.
+constexpr int kFewWidth = kLanes == 16 ? 4 : 2;
+
+using ChunkScores = float[kFewQueries][kChunkKeys];
+
+WOQ_INLINE void prefetch_row(const HeadRows& rows, int64_t position, int64_t bytes) {
+  const std::byte* row = row_at(rows, position);
+  for (int64_t at = 0; at < bytes; at += kLineBytes) prefetch_to_l2(row, at);
+}
+
+// Lanes beyond `end` repeat the last key. The values of these keys are fetched meanwhile.
+template <typename T, typename Operands, int kQueries>
+WOQ_INLINE void score_chunk(const Head& head, const Query* queries, int begin, int end,
+                            ChunkScores& scores) {
+  const int vectors = head.key_size / (Operands::kValues * kLanes);
+  VU q[kMaxHeadSize / kLanes][kQueries];
+  for (int v = 0; v < vectors; ++v) {
+    for (int r = 0; r < kQueries; ++r) q[v][r] = Operands::read(queries[r].values, v * kLanes);
+  }
+  for (int first = begin; first < end; first += kLanes) {
+    VF products[kQueries][kLanes];
+    for (int j = 0; j < kLanes; j += kFewWidth) {
+      const std::byte* keys[kFewWidth];
+      WOQ_UNROLL
+      for (int w = 0; w < kFewWidth; ++w) {
+        const int position = smaller(first + j + w, end - 1);
+        keys[w] = row_at(head.keys, position);
+        prefetch_row(head.values, position, head.value_size * T::kBytes);
+      }
+      VF sums[kFewWidth][kQueries] = {};
+      for (int v = 0; v < vectors; ++v) {
+        WOQ_UNROLL
+        for (int w = 0; w < kFewWidth; ++w) {
+          const VU key = Operands::read(keys[w], v * kLanes);
+          WOQ_UNROLL
+          for (int r = 0; r < kQueries; ++r) {
+            sums[w][r] = Operands::add_product(sums[w][r], key, q[v][r]);
+          }
+        }
+      }
+      WOQ_UNROLL
+      for (int i = 0; i < kFewWidth * kQueries; ++i) {
+        products[i % kQueries][j + i / kQueries] = sums[i / kQueries][i % kQueries];
+      }
+    }
+    for (int r = 0; r < kQueries; ++r) {
+      store(scores[r] + (first - begin), sums_of_lanes(products[r]) * (head.scale * kLog2E));
+    }
+  }
+}
+
+// Turns the scores of `count` keys into weights, of which the largest is 1.
+WOQ_INLINE Partial weigh(float* scores, int count, const uint8_t* holes) {
+  for (int j = count; j % kLanes != 0; ++j) scores[j] = kMinusInfinity;
+  for (int j = 0; holes != nullptr && j < count; ++j) {
+    if (holes[j] == 0) scores[j] = kMinusInfinity;
+  }
+  VF highest = splat(-__FLT_MAX__);
+  for (int j = 0; j < count; j += kLanes) highest = larger(highest, load<VF>(scores + j));
+  float largest = highest[0];
+  for (int lane = 1; lane < kLanes; ++lane) largest = larger<float>(largest, highest[lane]);
+  VF total{};
+  for (int j = 0; j < count; j += kLanes) {
+    const VF weights = power_of_two(load<VF>(scores + j) - largest);
+    store(scores + j, weights);
+    total += weights;
+  }
+  return {largest, sum_lanes(total)};
+}
+
+// The weighted sums of kVectors of each value, from element `first`. The keys up to `fetch_end`
+// that lie a chunk further on are fetched meanwhile.
+template <typename T, int kQueries, int kVectors>
+WOQ_INLINE void mix_chunk(const Head& head, const ChunkScores& weights, int begin, int end,
+                          int fetch_end, int first, float* out, int64_t stride) {
+  VF sums[kVectors][kQueries] = {};
+  for (int j = begin; j < end; ++j) {
+    if (j < fetch_end - kChunkKeys) {
+      prefetch_row(head.keys, j + kChunkKeys, head.key_size * T::kBytes);
+    }
+    const std::byte* row = row_at(head.values, j);
+    WOQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const VF value = T::read(row, first + v * kLanes);
+      WOQ_UNROLL
+      for (int r = 0; r < kQueries; ++r) {
+        sums[v][r] = multiply_add(splat(weights[r][j - begin]), value, sums[v][r]);
+      }
+    }
+  }
+  WOQ_UNROLL
+  for (int i = 0; i < kVectors * kQueries; ++i) {
+    store(out + i % kQueries * stride + first + i / kQueries * kLanes,
+          sums[i / kQueries][i % kQueries]);
+  }
+}
+
+constexpr int kPartialFloats = sizeof(Partial) / sizeof(float);
+
+template <typename T, typename Operands, int kQueries>
+void attend_chunk(const Head& head, const Query* queries, int begin, float* partials,
+                  int64_t stride) {
+  const Visible& visible = queries[0].visible;
+  const int end = begin + smaller(kChunkKeys, visible.end - begin);
+  alignas(kLineBytes) ChunkScores scores;
+  score_chunk<T, Operands, kQueries>(head, queries, begin, end, scores);
+  const uint8_t* holes = visible.holes != nullptr ? visible.holes + begin : nullptr;
+  for (int r = 0; r < kQueries; ++r) {
+    store(partials + r * stride, weigh(scores[r], end - begin, holes));
+  }
+  float* sums = partials + kPartialFloats;
+  int first = 0;
+  for (; first + kFewWidth * kLanes <= head.value_size; first += kFewWidth * kLanes) {
+    mix_chunk<T, kQueries, kFewWidth>(head, scores, begin, end, first == 0 ? visible.end : 0, first,
+                                      sums, stride);
+  }
+  for (; first < head.value_size; first += kLanes) {
+    mix_chunk<T, kQueries, 1>(head, scores, begin, end, 0, first, sums, stride);
+  }
+}
+
+void attend_few(const Head& head, const Query* queries, int count, int begin, float* partials,
+                int64_t stride) {
+  with_operands(head, [&](auto type, auto operands) {
+    with_count<kFewQueries>(count, [&](auto rows) {
+      attend_chunk<decltype(type), decltype(operands), decltype(rows)::value>(head, queries, begin,
+                                                                              partials, stride);
+    });
+  });
+}
+
+// A query that sees no key gives zeros.
+WOQ_INLINE VF normalized(VF sums, VF total) { return total == 0.0F ? VF{} : sums / total; }
+
+void join(const float* partials, int count, int value_size, std::byte* out, DType dtype) {
+  const int64_t stride = kPartialFloats + value_size;
+  float largest = -__FLT_MAX__;
+  for (int i = 0; i < count; ++i) {
+    largest = larger(largest, load<Partial>(partials + i * stride).largest);
+  }
+  VF sums[kMaxHeadSize / kLanes];
+  for (int v = 0; v < value_size / kLanes; ++v) sums[v] = VF{};
+  VF total{};
+  for (const float* at = partials; at != partials + count * stride; at += stride) {
+    const auto partial = load<Partial>(at);
+    const VF weight = power_of_two(splat(partial.largest - largest));
+    total += weight * partial.total;
+    for (int v = 0; v < value_size / kLanes; ++v) {
+      sums[v] = multiply_add(weight, load<VF>(at + kPartialFloats + v * kLanes), sums[v]);
+    }
+  }
+  with_type(dtype, [&](auto type) {
+    for (int v = 0; v < value_size / kLanes; ++v) {
+      type.write(out, v * kLanes, normalized(sums[v], total));
+    }
+  });
+}

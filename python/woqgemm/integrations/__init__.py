@@ -1,0 +1,1 @@
+"""What plugs into other libraries: transformers, and serving."""
