@@ -16,10 +16,38 @@ struct WordTile {
   int64_t panel_stride;
 };
 
+// How the scale and the offset of a group are stored. From kHalves on, the parts come from blocks.
+enum class ScaleScheme : int32_t {
+  kFloats,       // in matrices of any floating-point type
+  kE8m0,         // the scale is a power of two, in a matrix of bytes
+  kHalves,       // the scale is the block's
+  kHalfPairs,    // and so is the offset
+  kBytes,        // the scale is the block's times a signed sub-scale
+  kBytePairs,    // the sub-scale has no sign; the offset is minus the block's times a sub-offset
+  kNibblePairs,  // the same, with the sub-offset in the high nibble of the sub-scale
+  kE4m3,         // the scale is the row's times an E4M3 sub-scale
+};
+
+// The parts of some groups of one panel, each as [...][kPanel].
+struct BlockScales {
+  ScaleScheme scheme;
+  const std::byte* scales;  // halves, from the first group's block on; for kE4m3, the rows'
+  const std::byte* offsets;
+  const std::byte* sub_scales;  // from the first group on
+  const std::byte* sub_offsets;
+  DType row_dtype;  // of the rows' scales
+  int32_t groups_per_block;
+  int32_t skipped;  // groups of the first block that come before the first group
+  // The decoder takes this off each value though the format does not, so the offsets give it back.
+  float decoder_zero;
+};
+
 struct DataStages {
   // Contiguous values of any type to fp32. `count` is a multiple of kStep.
   void (*widen)(const std::byte* values, DType dtype, int64_t count, float* out);
   void (*widen_e8m0)(const std::byte* codes, int64_t count, float* out);
+  // Writes [groups][kPanel] scales and, if the scheme has them, offsets.
+  void (*widen_blocks)(const BlockScales& from, int64_t groups, float* scales, float* offsets);
   // Leaves in `zeros` a small whole number less `default_zero`, and, unless `offsets` is null,
   // takes the rest of each zero point, scaled, off the offset.
   void (*split_zeros)(float* zeros, const float* scales, float* offsets, float default_zero,

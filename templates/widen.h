@@ -60,6 +60,78 @@ void widen_e8m0(const std::byte* codes, int64_t count, float* out) {
   });
 }
 
+WOQ_INLINE VF load_unsigned(const std::byte* from) { return to_float(load_widened<uint8_t>(from)); }
+
+// Seven bits to the left, an E4M3 is the half of 2^-8 times its value, unless it is NaN.
+WOQ_INLINE VF load_e4m3(const std::byte* from) {
+  const VU bits = as<VU>(load_widened<int8_t>(from)) << 7;
+  std::byte halves[2 * kLanes];
+  store_halves(halves, bits & 0xBF80U);
+  return as<VF>(as<VI>(load_fp16(halves) * 0x1p8F) | ((bits & 0x3F80U) == 0x3F80U));
+}
+
+// Calls fn(at, the block's scale, the block's offset) for each vector of [groups][kPanel].
+template <bool kOffsets, typename Fn>
+WOQ_INLINE void for_each_sub_group(const BlockScales& from, int64_t groups, Fn fn) {
+  int64_t end = from.groups_per_block - from.skipped;
+  for (int64_t group = 0, at = 0; group < groups; end += from.groups_per_block) {
+    VF scale[kPanelVectors];
+    VF offset[kPanelVectors] = {};
+    WOQ_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v, at += 2 * kLanes) {
+      scale[v] = load_fp16(from.scales + at);
+      if constexpr (kOffsets) offset[v] = load_fp16(from.offsets + at);
+    }
+    for (const int64_t last = smaller(end, groups); group < last; ++group) {
+      WOQ_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) fn(group * kPanel + v * kLanes, scale[v], offset[v]);
+    }
+  }
+}
+
+void widen_blocks(const BlockScales& parts, int64_t groups, float* scales, float* offsets) {
+  const BlockScales from = parts;  // a copy, which no store can change
+  const VF zero = splat(from.decoder_zero);
+  const auto store_pair = [&](int64_t at, VF scale, VF offset) {
+    store(scales + at, scale);
+    store(offsets + at, multiply_add(scale, zero, offset));
+  };
+  switch (from.scheme) {
+    case ScaleScheme::kHalfPairs:
+      for (int64_t at = 0; at < groups * kPanel; at += kLanes) {
+        store_pair(at, load_fp16(from.scales + 2 * at), load_fp16(from.offsets + 2 * at));
+      }
+      return;
+    case ScaleScheme::kBytes:
+      return for_each_sub_group<false>(from, groups, [&](int64_t at, VF scale, VF /*offset*/) {
+        store(scales + at, scale * to_float(load_widened<int8_t>(from.sub_scales + at)));
+      });
+    case ScaleScheme::kBytePairs:
+      return for_each_sub_group<true>(from, groups, [&](int64_t at, VF scale, VF offset) {
+        store_pair(at, scale * load_unsigned(from.sub_scales + at),
+                   -offset * load_unsigned(from.sub_offsets + at));
+      });
+    case ScaleScheme::kNibblePairs:
+      return for_each_sub_group<true>(from, groups, [&](int64_t at, VF scale, VF offset) {
+        const VI both = load_widened<uint8_t>(from.sub_scales + at);
+        store_pair(at, scale * to_float(both & 15), -offset * to_float(both >> 4));
+      });
+    case ScaleScheme::kE4m3: {
+      float rows[kPanel];
+      widen(from.scales, from.row_dtype, kPanel, rows);
+      for (int64_t at = 0; at < groups * kPanel; at += kPanel) {
+        WOQ_UNROLL
+        for (int j = 0; j < kPanel; j += kLanes) {
+          store(scales + at + j, load<VF>(rows + j) * load_e4m3(from.sub_scales + at + j));
+        }
+      }
+      return;
+    }
+    default:
+      return widen(from.scales, DType::kFloat16, groups * kPanel, scales);
+  }
+}
+
 // With the whole part in the integer sum, |code - whole| <= 2 |code - zero|, so nothing cancels.
 void split_zeros(float* zeros, const float* scales, float* offsets, float default_zero,
                  int64_t count) {

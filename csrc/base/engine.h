@@ -29,7 +29,7 @@ enum class Arithmetic : int32_t { kFp32, kInt16, kInt8, kBf16, kFoldedBf16 };
 struct Engine {
   Isa isa;
   Arithmetic arithmetic;
-  uint32_t formats;  // a bit for each Format that it takes
+  uint64_t formats;  // a bit for each Format that it takes
   int products_per_cycle;
   int min_rows;
   int max_block;

@@ -154,8 +154,9 @@ int64_t engines_for(const WoqJob& job, const char* isa) {
   if (isa != nullptr) machine.isas = isas_up_to(isa_named("isa", isa));
   Problem problem;
   for (int i = 0; i < job.layer_count; ++i) problem.n += job.layers[i].n;
-  problem.depth = round_up(job.layout.k, int64_t{kernel::kStep});
   problem.format = static_cast<Format>(job.layout.format);
+  problem.depth = round_up(job.layout.k, info_of(problem.format).depth_unit());
+  problem.has_offsets = info_of(problem.format).has_block_offsets();
   problem.group_size = job.layout.group_size;
   problem.x_dtype = static_cast<DType>(job.x.dtype);
   problem.y_dtype = static_cast<DType>(job.out_dtype);

@@ -46,7 +46,9 @@ void read_x(const Setup& setup, int64_t row, int64_t first, int64_t depth, float
     WeightRow(*job.mxfp4_x, row).dequantize(first, count, out);
     std::fill(out + count, out + depth, 0.0F);
   } else {
-    read_as_fp32(setup.data, job.x, row, first, std::min(depth, job.x.cols - first), out);
+    const int64_t count = std::min(depth, job.x.cols - first);
+    read_as_fp32(setup.data, job.x, row, first, count, out);
+    std::fill(out + round_up(count, kStep), out + depth, 0.0F);
   }
 }
 

@@ -110,7 +110,7 @@ int32_t TileProduct::multiply_in_place(const WeightPiece& piece, Product product
   const auto stage = codes.col_stride == 1   ? setup_.stages.multiply_nk
                      : codes.row_stride == 1 ? setup_.stages.multiply_kn
                                              : nullptr;
-  if (stage == nullptr || weight.is_reordered() || weight.gather_override != nullptr ||
+  if (stage == nullptr || !weight.packs_by_transposing() || weight.gather_override != nullptr ||
       first + product.depth > weight.k()) {
     return 0;
   }

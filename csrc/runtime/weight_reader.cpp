@@ -1,6 +1,7 @@
 #include "runtime/weight_reader.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "weight/gather.h"
 
@@ -50,7 +51,9 @@ void WeightReader::read_parameter(const WeightPiece& piece, int parameter, int64
   const int64_t first_span = setup_.segment_start(piece.segment) >> __builtin_ctz(span_);
   const auto group_of = [&](int64_t span) -> int64_t {
     if (!per_group) return 0;
-    return layout.tag.group_size == span_ ? span : span * span_ / layout.tag.group_size;
+    // The padding of the last unit may reach past the last group.
+    return std::min(layout.tag.group_size == span_ ? span : span * span_ / layout.tag.group_size,
+                    layout.groups - 1);
   };
   const int64_t first = group_of(first_span);
   const int64_t groups = group_of(first_span + spans - 1) + 1 - first;
@@ -73,14 +76,77 @@ void WeightReader::read_parameter(const WeightPiece& piece, int parameter, int64
       gather_parameter(weight, parameter, piece.col + int64_t{panel} * kPanel, first, groups,
                        gathered_parameter_.in(scratch));
     }
-    if (groups == spans) {
-      widen(stored, spans * kPanel, out);
-      continue;
+    widen(stored, groups * kPanel, out);
+    // Each span takes a copy of its group's values, which are never further on.
+    for (int64_t span = spans - 1; groups != spans && span > 0; --span) {
+      std::memmove(out + span * kPanel, out + (group_of(first_span + span) - first) * kPanel,
+                   kPanel * sizeof(float));
     }
-    for (int64_t span = 0; span < spans; ++span) {
-      widen(stored + (group_of(first_span + span) - first) * group_bytes, kPanel,
-            out + span * kPanel);
+  }
+}
+
+// The groups of blocks are spans.
+void WeightReader::read_blocks(const WeightPiece& piece, int64_t groups, std::byte* scratch) const {
+  const WeightView& weight = piece.weight;
+  const Layout& layout = weight.layout();
+  const FormatInfo& format = layout.format();
+  const int64_t first_group = setup_.segment_start(piece.segment) >> __builtin_ctz(span_);
+  const int group_bits = __builtin_ctz(format.block->size) - __builtin_ctz(span_);
+  const int64_t first_block = first_group >> group_bits;
+  const int64_t blocks = ((first_group + groups - 1) >> group_bits) + 1 - first_block;
+  const bool last_segment = first_group + groups == layout.groups;
+
+  // What a panel has of each part in this segment.
+  struct Range {
+    int64_t first;
+    int64_t count;
+    int64_t line;  // the bytes of one element of each column
+  };
+  Range ranges[kBlockParts];
+  for (const BlockPart part : kEveryBlockPart) {
+    ranges[part] = {part < kSubScales ? first_block : first_group,
+                    part < kSubScales ? blocks : groups, kPanel * size_of(part)};
+    if (format.block->parts[part].count == 0) ranges[part] = {};
+  }
+
+  kernel::BlockScales from{};
+  from.scheme = format.scheme;
+  from.groups_per_block = 1 << group_bits;
+  from.skipped = static_cast<int32_t>(first_group - (first_block << group_bits));
+  from.decoder_zero = static_cast<float>(format.code_zero - format.default_zero);
+  const std::byte** const parts[kBlockParts] = {&from.scales, &from.offsets, &from.sub_scales,
+                                                &from.sub_offsets};
+  for (int32_t panel = 0; panel < piece.panels; ++panel) {
+    const int64_t column = piece.col + int64_t{panel} * kPanel;
+    if (weight.is_packed()) {
+      const std::byte* const stored = weight.panel(column / kPanel);
+      for (const BlockPart part : kEveryBlockPart) {
+        const auto [first, count, line] = ranges[part];
+        *parts[part] = stored + layout.part_at[part] + first * line;
+        prefetch_bytes(
+            *parts[part],
+            last_segment ? piece.panels * layout.panel_bytes - first * line : count * line,
+            count * line);
+      }
+      if (format.takes_scales) from.scales = stored + layout.parameter_at[kScales];
+    } else {
+      std::byte* to = gathered_parameter_.in(scratch);
+      for (const BlockPart part : kEveryBlockPart) {
+        const auto [first, count, line] = ranges[part];
+        gather_part(weight, part, column, first, count, to);
+        *parts[part] = to;
+        to += count * line;
+      }
+      if (format.takes_scales) {
+        gather_parameter(weight, kScales, column, 0, 1, to);
+        from.scales = to;
+      }
     }
+    if (format.takes_scales) from.row_dtype = layout.dtype(kScales);
+    const int64_t at = panel * floats_per_panel_;
+    setup_.data.widen_blocks(
+        from, groups, parameters_[kScales].in(scratch) + at,
+        format.has_block_offsets() ? parameters_[kOffsets].in(scratch) + at : nullptr);
   }
 }
 
@@ -95,8 +161,12 @@ kernel::GroupTile WeightReader::read_groups(const WeightPiece& piece, bool conti
   if (grouped || !continues) {
     const int64_t spans =
         grouped ? (setup_.segment_depth(piece.segment) + span_ - 1) >> span_bits : 1;
-    for (int p = 0; p < kParameters; ++p) {
-      if (layout.has(p)) read_parameter(piece, p, spans, scratch);
+    if (layout.format().block != nullptr) {
+      read_blocks(piece, spans, scratch);
+    } else {
+      for (int p = 0; p < kParameters; ++p) {
+        if (layout.has(p)) read_parameter(piece, p, spans, scratch);
+      }
     }
     for (int32_t panel = 0; zeros != nullptr && panel < piece.panels; ++panel) {
       const int64_t at = panel * floats_per_panel_;

@@ -30,6 +30,7 @@ class WeightReader {
  private:
   void read_parameter(const WeightPiece& piece, int parameter, int64_t spans,
                       std::byte* scratch) const;
+  void read_blocks(const WeightPiece& piece, int64_t groups, std::byte* scratch) const;
 
   const Setup& setup_;
   int32_t span_;

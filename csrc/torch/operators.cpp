@@ -153,7 +153,7 @@ void unpack_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*resu
   WeightBuffers out;
   const Tensor codes = allocate({like.codes.rows, like.codes.cols}, like.codes.dtype, out.codes);
   const Tensor scales =
-      allocate({like.scales.rows, like.scales.cols}, like.scales.dtype, out.scales);
+      allocate({like.codes.rows, like.scales.cols}, like.scales.dtype, out.scales);
   const OptionalTensor zeros = allocate_like(like.zeros, out.zeros);
   const OptionalTensor offsets = allocate_like(like.offsets, out.offsets);
   OptionalTensor g_idx;
@@ -190,7 +190,7 @@ void quantize_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*re
   WeightBuffers out;
   std::vector<Tensor> results = {
       allocate({like.codes.rows, like.codes.cols}, like.codes.dtype, out.codes),
-      allocate({like.scales.rows, like.scales.cols}, like.scales.dtype, out.scales)};
+      allocate({like.codes.rows, like.scales.cols}, like.scales.dtype, out.scales)};
   if (!options.symmetric) {
     results.push_back(allocate({like.zeros.rows, like.zeros.cols}, like.zeros.dtype, out.zeros));
   }

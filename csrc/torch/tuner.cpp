@@ -61,8 +61,9 @@ Problem read_problem(const Json& json, const Machine& machine) {
   const int64_t group_size = json["group_size"].integer(0, kMaxFeatures);
   problem.m = json["m"].integer(1, kMaxFeatures);
   problem.n = json["n"].integer(1, kMaxFeatures);
-  problem.depth = round_up(k, kernel::kStep);
   problem.format = format_named("format", json["format"].text());
+  problem.depth = round_up(k, info_of(problem.format).depth_unit());
+  problem.has_offsets = info_of(problem.format).has_block_offsets();
   check_sizes(problem.format, problem.n, k, group_size);
   problem.group_size = group_size < k ? group_size : 0;
   problem.x_dtype = problem.y_dtype = read_dtype(json);

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "base/format.h"
 #include "base/names.h"
 
 namespace woq {
@@ -45,7 +46,16 @@ int64_t load_integer(const ConstMatrix& m, int64_t row, int64_t col);  // of an 
 // Rounds to the nearest fp32, bf16 or fp16.
 void store_float(const Matrix& m, int64_t row, int64_t col, float value);
 
+float decode_fp16(uint16_t bits);
 float decode_e8m0(uint8_t code);
+float decode_e4m3(uint8_t code);
+
+// The code nearest to a finite value, ties to even.
+inline constexpr float kLargestE4m3 = 448;
+uint8_t encode_e4m3(float value);
+
+// value(code), with no zero point taken off.
+void decode_values(const FormatInfo& format, const uint8_t* codes, int64_t count, float* out);
 
 // Copies `count` elements of `size` bytes. The strides count elements.
 void copy_elements(const std::byte* from, int64_t from_stride, std::byte* to, int64_t to_stride,

@@ -8,38 +8,64 @@ namespace {
 
 using kernel::kPanel;
 
-// The word of a column that starts at `slot`, for any strides, order and tail.
-uint32_t assemble_word(const WeightView& weight, int64_t column, int64_t slot) {
+// The word of a column that starts at a byte of its row, for any strides and tail.
+uint32_t assemble_word(const WeightView& weight, int64_t column, int64_t first_byte) {
   if (column >= weight.n()) return 0;
   const ConstMatrix& codes = weight.plain().codes;
   const auto* row = static_cast<const uint8_t*>(codes.data) + column * codes.row_stride;
-  const int bits = weight.layout().format().bits;
-  const int64_t first_byte = slot * bits / 8;
-  uint32_t word = 0;
-  if (!weight.is_reordered()) {
-    if (codes.col_stride == 1 && first_byte + 4 <= codes.cols) {
-      return load_unaligned<uint32_t>(row + first_byte);
-    }
-    for (int64_t i = 0; i < std::min<int64_t>(4, codes.cols - first_byte); ++i) {
-      word |= uint32_t{row[(first_byte + i) * codes.col_stride]} << (8 * i);
-    }
-    return word;
+  if (codes.col_stride == 1 && first_byte + 4 <= codes.cols) {
+    return load_unaligned<uint32_t>(row + first_byte);
   }
-  for (int shift = 0; shift < 32; shift += bits, ++slot) {
-    const int64_t k = weight.k_of_slot(slot);
-    if (k < 0) continue;
-    const uint32_t byte = row[k * bits / 8 * codes.col_stride];
-    word |= (bits == 8 ? byte : (byte >> (4 * (k % 2))) & 15U) << shift;
+  uint32_t word = 0;
+  for (int64_t i = 0; i < std::min<int64_t>(4, codes.cols - first_byte); ++i) {
+    word |= uint32_t{row[(first_byte + i) * codes.col_stride]} << (8 * i);
   }
   return word;
 }
 
+// For codes that change their place within a column. A chunk of a panel stays in L1 meanwhile.
+void rearrange_panel(const WeightView& weight, int64_t first_column, int64_t first_slot,
+                     int64_t depth, std::byte* out, int64_t ldb) {
+  const FormatInfo& format = weight.layout().format();
+  for (int64_t done = 0; done < depth; done += kChunkCodes) {
+    const int64_t count = std::min(kChunkCodes, depth - done) / 8;
+    std::byte* const words = out + done * format.bits / 8 * ldb;
+    for (int64_t j = 0; j < kPanel; ++j) {
+      Octet octets[kChunkOctets];
+      if (first_column + j < weight.n()) {
+        gather_octets(weight, first_column + j, first_slot + done, count, octets);
+      } else {
+        std::fill_n(octets, count, 0);
+      }
+      octets_to_words(format, octets, count, words + 4 * j, 4 * ldb);
+    }
+  }
+}
+
 }  // namespace
+
+void gather_octets(const WeightView& weight, int64_t n, int64_t first_slot, int64_t count,
+                   Octet* out) {
+  const PlainRow row(weight.layout().format(), weight.plain().codes, n, weight.k());
+  if (!weight.is_reordered()) return row.read(first_slot / 8, count, out);
+  auto* const codes = reinterpret_cast<uint8_t*>(out);
+  for (int64_t i = 0; i < 8 * count; ++i) {
+    const int64_t k = weight.k_of_slot(first_slot + i);
+    codes[i] = k < 0 ? 0 : row.code(k);
+  }
+}
 
 void gather_codes(const WeightView& weight, const kernel::DataStages& stages, int64_t first_column,
                   int64_t panels, int64_t first_slot, int64_t depth, const kernel::WordTile& out) {
   if (weight.gather_override != nullptr) {
     weight.gather_override(weight, stages, first_column, panels, first_slot, depth, out);
+    return;
+  }
+  if (!weight.packs_by_transposing()) {
+    for (int64_t p = 0; p < panels; ++p) {
+      rearrange_panel(weight, first_column + p * kPanel, first_slot, depth,
+                      out.codes + 4 * p * out.panel_stride, out.ldb);
+    }
     return;
   }
   const ConstMatrix& codes = weight.plain().codes;
@@ -50,8 +76,7 @@ void gather_codes(const WeightView& weight, const kernel::DataStages& stages, in
   // The vector packers take the whole panels and words of the two dense layouts.
   const int64_t whole_panels = std::min(panels, (weight.n() - first_column) / kPanel);
   int64_t whole_words = std::min(words, (codes.cols - first_byte) / 4);
-  if (weight.is_reordered() || whole_words <= 0 ||
-      (codes.col_stride != 1 && codes.row_stride != 1)) {
+  if (whole_words <= 0 || (codes.col_stride != 1 && codes.row_stride != 1)) {
     whole_words = 0;
   } else if (codes.col_stride == 1) {
     for (int64_t p = 0; p < whole_panels; ++p) {
@@ -65,10 +90,9 @@ void gather_codes(const WeightView& weight, const kernel::DataStages& stages, in
 
   for (int64_t p = 0; p < panels; ++p) {
     for (int64_t w = p < whole_panels ? whole_words : 0; w < words; ++w) {
-      const int64_t slot = first_slot + w * (32 / bits);
       uint32_t line[kPanel];
       for (int j = 0; j < kPanel; ++j) {
-        line[j] = assemble_word(weight, first_column + p * kPanel + j, slot);
+        line[j] = assemble_word(weight, first_column + p * kPanel + j, first_byte + 4 * w);
       }
       std::memcpy(out.codes + 4 * (p * out.panel_stride + w * out.ldb), line, sizeof(line));
     }
@@ -92,6 +116,17 @@ void gather_parameter(const WeightView& weight, int parameter, int64_t first_col
   for (int64_t j = 0; j < columns; ++j) {
     copy_elements(address_of(values, first_column + j, first_group), values.col_stride,
                   out + j * size, kPanel, groups, size);
+  }
+}
+
+void gather_part(const WeightView& weight, BlockPart part, int64_t first_column, int64_t first,
+                 int64_t count, std::byte* out) {
+  if (count == 0) return;
+  const int64_t columns = std::min<int64_t>(kPanel, weight.n() - first_column);
+  if (columns < kPanel) std::memset(out, 0, count * kPanel * size_of(part));
+  for (int64_t j = 0; j < columns; ++j) {
+    PlainRow(weight.layout().format(), weight.plain().codes, first_column + j, weight.k())
+        .read_part(part, first, count, out + j * size_of(part), kPanel);
   }
 }
 

@@ -29,17 +29,24 @@ Layout expand(const Tag& tag) {
   using kernel::kPanel;
   Layout layout{};
   layout.tag = tag;
-  layout.groups = count_groups(tag.k, tag.group_size);
-  layout.depth = round_up(tag.k, kernel::kStep);
+  const FormatInfo& format = layout.format();
+  layout.depth = round_up(tag.k, format.depth_unit());
+  // Blocks are whole, so they have parameters for the padding too.
+  layout.groups = count_groups(format.block != nullptr ? layout.depth : tag.k, tag.group_size);
   layout.first_panel = sizeof(Tag);
   if (tag.reordered != 0) {
-    layout.depth = layout.groups * std::min(tag.group_size, layout.depth);
+    layout.depth =
+        round_up(layout.groups * std::min(tag.group_size, layout.depth), format.depth_unit());
     layout.first_panel += round_up(4 * layout.depth, kLineBytes);
   }
-  int64_t at = layout.depth * layout.format().bits / 8 * kPanel;
+  int64_t at = layout.depth * format.bits / 8 * kPanel;
   for (int p = 0; p < kParameters; ++p) {
     layout.parameter_at[p] = at;
     if (layout.has(p)) at += layout.columns(p) * kPanel * size_of(layout.dtype(p));
+  }
+  for (const BlockPart part : kEveryBlockPart) {
+    layout.part_at[part] = at;
+    at += layout.elements(part) * kPanel * size_of(part);
   }
   layout.panel_bytes = round_up(at, kLineBytes);
   layout.bytes = layout.first_panel + ceil_div(tag.n, kPanel) * layout.panel_bytes;
@@ -49,12 +56,15 @@ Layout expand(const Tag& tag) {
 // A checksum finds damage, not a tag that was wrong when it was summed.
 void check_fields(const Tag& tag) {
   check_sizes(tag.format, tag.n, tag.k, tag.group_size);
-  bool sound = tag.dtypes[kScales] != Tag::kAbsent && tag.reordered <= 1 &&
-               (tag.reordered == 0 || tag.group_size != 0);
+  const FormatInfo& format = info_of(tag.format);
+  const int may_vary = tag.group_size != 0 && format.block == nullptr ? 1 : 0;
+  bool sound = tag.version == static_cast<uint32_t>(format.layout_version) &&
+               (tag.dtypes[kScales] != Tag::kAbsent) == format.takes_scales &&
+               tag.reordered <= may_vary;
   for (int p = 0; p < kParameters; ++p) {
     const bool present = tag.dtypes[p] != Tag::kAbsent;
     if (present) check_parameter_type(tag.format, p, static_cast<DType>(tag.dtypes[p]));
-    sound = sound && tag.per_group[p] <= (present && tag.group_size != 0 ? 1 : 0);
+    sound = sound && tag.per_group[p] <= (present ? may_vary : 0);
   }
   if (!sound) refuse("the packed weight is damaged: its tag contradicts itself");
 }
@@ -64,14 +74,14 @@ void check_fields(const Tag& tag) {
 Layout layout_of(const QuantizedWeight& weight) {
   Tag tag{};
   tag.magic = Tag::kMagic;
-  tag.version = Tag::kVersion;
+  tag.version = info_of(weight.format).layout_version;
   tag.n = weight.codes.rows;
   tag.k = weight.in_features;
   tag.group_size = weight.group_size;
   tag.format = weight.format;
   for (int p = 0; p < kParameters; ++p) {
     const ConstMatrix& values = weight.*kParameterOf[p];
-    const bool present = p == kScales || values.present();
+    const bool present = p == kScales ? info_of(weight.format).takes_scales : values.present();
     tag.dtypes[p] = present ? static_cast<int8_t>(values.dtype) : Tag::kAbsent;
     tag.per_group[p] = present && values.cols != 1 && weight.group_size != 0 ? 1 : 0;
   }
@@ -86,9 +96,9 @@ Layout read_layout(const void* data, size_t size) {
   }
   const auto tag = load_unaligned<Tag>(data);
   if (tag.magic != Tag::kMagic) refuse("the packed weight was not made by pack(): it has no tag");
-  if (tag.version != Tag::kVersion) {
-    refuse("the packed weight has layout version ", tag.version, "; this release reads version ",
-           Tag::kVersion);
+  if (tag.version < 1 || tag.version > Tag::kLastVersion) {
+    refuse("the packed weight has layout version ", tag.version,
+           "; this release reads versions 1 to ", Tag::kLastVersion);
   }
   if (tag.checksum != checksum_of(tag)) {
     refuse("the packed weight is damaged: its tag fails its checksum");
@@ -107,7 +117,7 @@ QuantizedWeight describe_layout(const Layout& layout) {
   weight.format = tag.format;
   weight.group_size = tag.group_size;
   weight.in_features = tag.k;
-  weight.codes = {nullptr, code_type(tag.format), tag.n, ceil_div(tag.k * layout.format().bits, 8)};
+  weight.codes = {nullptr, code_type(tag.format), tag.n, layout.format().code_bytes(tag.k)};
   for (int p = 0; p < kParameters; ++p) {
     if (!layout.has(p)) continue;
     weight.*kParameterOf[p] = {nullptr, layout.dtype(p), tag.n, layout.columns(p)};

@@ -1,12 +1,22 @@
-// The packed layout, version 1. It is little-endian and the same on every CPU.
+// The packed layout. It is little-endian and the same on every CPU.
 //
 //   Tag              64 bytes
 //   order            only with g_idx: `depth` int32, the k that each slot holds, or -1
 //   panel 0, 1, ...  kPanel columns each, the last one padded with zeros:
-//     codes          lines of kPanel words, a word being consecutive slots of one column
+//     codes          lines of kPanel words, one of each column
 //     scales, zeros, offsets   those present, as [1 or groups][kPanel], each in its own type
+//     the parts of blocks      those present: scales and offsets as [blocks][kPanel] halves, then
+//                              sub-scales and sub-offsets as [groups][kPanel] bytes, without bias
 //
 // The order and each panel are padded to 64 bytes. Without g_idx, slot k holds k.
+//
+// A word of 4-bit or 8-bit codes is consecutive slots, from the low bits up. Other codes go in
+// units of 32 slots and `bits` lines: the first plane's lines, then the second's. A unit has 8
+// quads, of which quad q is the slots 8 (q / 2) + q % 2 + 2 b. In a plane of width w, it is in line
+// q w / 8, from bit q w % 8 of each byte b of the word. So a 4-bit plane is as 4-bit codes are.
+//
+// Version 1 has neither blocks nor units. A format is always written in the version that
+// introduced it, so an older release opens all that it can multiply.
 #ifndef WOQ_WEIGHT_LAYOUT_H_
 #define WOQ_WEIGHT_LAYOUT_H_
 
@@ -27,7 +37,7 @@ inline constexpr ConstMatrix QuantizedWeight::* kParameterOf[kParameters] = {
 
 struct Tag {
   static constexpr uint32_t kMagic = 0x50514F57;  // "WOQP"
-  static constexpr uint32_t kVersion = 1;
+  static constexpr uint32_t kLastVersion = 2;
   static constexpr int8_t kAbsent = -1;
 
   uint32_t magic;
@@ -36,7 +46,7 @@ struct Tag {
   int64_t k;
   int64_t group_size;
   Format format;
-  int8_t dtypes[kParameters];      // a DType, or kAbsent
+  int8_t dtypes[kParameters];      // a DType, or kAbsent; nothing here describes blocks
   uint8_t per_group[kParameters];  // else one value a row
   uint8_t reordered;               // by g_idx
   uint8_t reserved[13];
@@ -48,10 +58,11 @@ static_assert(sizeof(Tag) == 64);
 struct Layout {
   Tag tag;
   int64_t groups;
-  int64_t depth;  // slots in a column: K, padded to kStep or, with g_idx, to whole groups
+  int64_t depth;  // slots in a column: K or, with g_idx, whole groups, padded to whole units
   int64_t first_panel;
   int64_t panel_bytes;
   std::array<int64_t, kParameters> parameter_at;  // bytes into a panel
+  std::array<int64_t, kBlockParts> part_at;
   int64_t bytes;
 
   const FormatInfo& format() const { return info_of(tag.format); }
@@ -59,16 +70,24 @@ struct Layout {
   DType dtype(int parameter) const { return static_cast<DType>(tag.dtypes[parameter]); }
   int64_t columns(int parameter) const { return tag.per_group[parameter] != 0 ? groups : 1; }
 
+  // The elements of a part of the blocks that a column has.
+  int64_t elements(BlockPart part) const {
+    const BlockInfo* block = format().block;
+    if (block == nullptr || block->parts[part].count == 0) return 0;
+    return part < kSubScales ? ceil_div(tag.k, block->size) : groups;
+  }
+
   // The group size that the kernels see: 0 if no parameter varies along a row.
   int64_t varying_group_size() const {
-    return (tag.per_group[kScales] | tag.per_group[kZeros] | tag.per_group[kOffsets]) != 0
-               ? tag.group_size
-               : 0;
+    const bool varies =
+        format().block != nullptr ||
+        (tag.per_group[kScales] | tag.per_group[kZeros] | tag.per_group[kOffsets]) != 0;
+    return varies ? tag.group_size : 0;
   }
 
   // Zero points that are not bytes may have a part that goes into the offsets.
   bool needs_offsets() const {
-    return has(kOffsets) ||
+    return has(kOffsets) || format().has_block_offsets() ||
            (has(kZeros) && dtype(kZeros) != DType::kInt8 && dtype(kZeros) != DType::kUInt8);
   }
 };

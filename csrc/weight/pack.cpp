@@ -30,11 +30,12 @@ void pack_view(const WeightView& weight, std::byte* out, int threads) {
   }
 
   // A K x N weight is read a row at a time, so a task takes enough panels to use whole lines.
-  constexpr int64_t kPanelsPerTask = 16;
+  // Blocks are read once for their codes and again for their parts, so they should stay in L2.
+  const int64_t per_task = layout.format().block != nullptr ? 1 : 16;
   const int64_t panels = ceil_div(weight.n(), kPanel);
-  parallel_for(ceil_div(panels, kPanelsPerTask), threads, [&](int64_t task) {
-    const int64_t first = task * kPanelsPerTask;
-    const int64_t count = std::min(kPanelsPerTask, panels - first);
+  parallel_for(ceil_div(panels, per_task), threads, [&](int64_t task) {
+    const int64_t first = task * per_task;
+    const int64_t count = std::min(per_task, panels - first);
     std::byte* panel = out + layout.first_panel + first * layout.panel_bytes;
     gather_codes(weight, stages, first * kPanel, count, 0, layout.depth,
                  {panel, kPanel, layout.panel_bytes / 4});
@@ -45,6 +46,10 @@ void pack_view(const WeightView& weight, std::byte* out, int threads) {
         if (!layout.has(parameter)) continue;
         gather_parameter(weight, parameter, p * kPanel, 0, layout.columns(parameter),
                          panel + layout.parameter_at[parameter]);
+      }
+      for (const BlockPart part : kEveryBlockPart) {
+        gather_part(weight, part, p * kPanel, 0, layout.elements(part),
+                    panel + layout.part_at[part]);
       }
     }
   });

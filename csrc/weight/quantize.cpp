@@ -1,4 +1,4 @@
-// Walks a float weight row by row, and stores what GroupQuantizer makes of each group.
+// Walks a float weight row by row, and stores what the quantizers make of each group or block.
 #include <woq/quantize.h>
 
 #include <algorithm>
@@ -14,6 +14,7 @@
 #include "weight/check.h"
 #include "weight/elements.h"
 #include "weight/layout.h"
+#include "weight/quantize_blocks.h"
 #include "weight/quantize_group.h"
 #include "weight/validate.h"
 
@@ -27,9 +28,9 @@ constexpr int64_t kMinTaskRows = 32;
 // One row at a time as fp32, padded with zeros.
 class RowReader {
  public:
-  explicit RowReader(const ConstMatrix& weight)
+  RowReader(const ConstMatrix& weight, int64_t padding)
       : weight_(weight),
-        values_(round_up(weight.cols, GroupQuantizer::kPadding)),
+        values_(round_up(weight.cols, padding)),
         dense_(values_.size() * size_of(weight.dtype)) {}
 
   const std::vector<float>& values() const { return values_; }
@@ -59,22 +60,14 @@ class RowReader {
   std::vector<std::byte> dense_;
 };
 
-void store_codes(const int32_t* codes, Format format, const Matrix& out, int64_t row,
-                 std::byte* bytes) {
-  const int64_t count = out.cols;
-  if (format == Format::kInt8) {
+void store_codes(const int32_t* codes, int64_t k, const PlainRowWriter& out) {
+  for (int64_t first = 0; first < k; first += kChunkCodes) {
+    const int64_t count = std::min(kChunkCodes, k - first);
+    Octet octets[kChunkOctets] = {};
+    auto* const bytes = reinterpret_cast<uint8_t*>(octets);
 #pragma omp simd
-    for (int64_t i = 0; i < count; ++i) bytes[i] = static_cast<std::byte>(codes[i]);
-  } else {
-#pragma omp simd
-    for (int64_t i = 0; i < count; ++i) {
-      bytes[i] = static_cast<std::byte>(codes[2 * i] | codes[2 * i + 1] << 4);
-    }
-  }
-  if (out.col_stride == 1) {
-    std::copy_n(bytes, count, address_of(out, row, 0));
-  } else {
-    copy_elements(bytes, 1, address_of(out, row, 0), out.col_stride, count, 1);
+    for (int64_t i = 0; i < count; ++i) bytes[i] = static_cast<uint8_t>(codes[first + i]);
+    out.write(first / 8, ceil_div(count, 8), octets);
   }
 }
 
@@ -87,29 +80,41 @@ void store_group(const GroupResult& result, const WeightBuffers& out, int64_t ro
   if (out.zeros.present()) *address_of(out.zeros, row, group) = static_cast<std::byte>(result.zero);
 }
 
-// Quantizes the rows from `begin` to `end`. Returns false at one that is not finite.
-bool quantize_rows(const ConstMatrix& weight, const QuantizedWeight& like, const WeightBuffers& out,
-                   const GroupQuantizer& quantizer, int64_t begin, int64_t end) {
-  RowReader reader(weight);
+enum class Outcome : uint8_t { kDone, kNotFinite, kTooLarge, kOutOfMemory };
+
+Outcome quantize_rows(const ConstMatrix& weight, const QuantizedWeight& like,
+                      const WeightBuffers& out, const GroupQuantizer& quantizer, int64_t begin,
+                      int64_t end) {
+  const FormatInfo& format = info_of(like.format);
+  RowReader reader(weight, format.block != nullptr ? format.block->size : GroupQuantizer::kPadding);
   const float* values = reader.values().data();
   const auto padded = static_cast<int64_t>(reader.values().size());
   const int64_t group_size = like.group_size == 0 ? padded : like.group_size;
   std::vector<int32_t> codes(padded);
-  std::vector<std::byte> bytes(padded);
   for (int64_t row = begin; row < end; ++row) {
-    if (!reader.load(row)) return false;
-    for (int64_t group = 0; group < out.scales.cols; ++group) {
-      const int64_t k = group * group_size;
-      const int64_t count = std::min(group_size, padded - k);
-      store_group(quantizer(values + k, count, codes.data() + k), out, row, group);
+    if (!reader.load(row)) return Outcome::kNotFinite;
+    const PlainRowWriter writer(format, out.codes, row);
+    if (format.block != nullptr) {
+      const float scale = format.takes_scales ? row_scale_for(values, padded) : 1;
+      if (format.takes_scales) store_float(out.scales, row, 0, scale);
+      if (!quantize_blocks(format, values, weight.cols, scale, writer, codes.data())) {
+        return Outcome::kTooLarge;
+      }
+    } else {
+      for (int64_t group = 0; group < out.scales.cols; ++group) {
+        const int64_t k = group * group_size;
+        const int64_t count = std::min(group_size, padded - k);
+        store_group(quantizer(values + k, count, codes.data() + k), out, row, group);
+      }
     }
-    store_codes(codes.data(), like.format, out.codes, row, bytes.data());
+    // A stream's last byte is filled with the code of zero.
+    store_codes(codes.data(), format.block != nullptr ? weight.cols : padded, writer);
   }
-  return true;
+  return Outcome::kDone;
 }
 
 void refuse_first_non_finite(const ConstMatrix& weight) {
-  RowReader reader(weight);
+  RowReader reader(weight, GroupQuantizer::kPadding);
   const std::vector<float>& values = reader.values();
   for (int64_t row = 0; row < weight.rows; ++row) {
     if (reader.load(row)) continue;
@@ -129,21 +134,24 @@ QuantizedWeight describe_quantized(const ConstMatrix& weight, Format format,
   }
   const int64_t n = weight.rows;
   const int64_t k = weight.cols;
-  const bool is_mxfp4 = format == Format::kMxfp4;
+  check_format(format);
+  const FormatInfo& info = info_of(format);
   QuantizedWeight like;
   like.format = format;
   like.in_features = k;
-  like.group_size =
-      is_mxfp4 && options.group_size == 0 ? info_of(format).group_size : options.group_size;
+  like.group_size = options.group_size == 0 ? info.group_size : options.group_size;
   check_sizes(format, n, k, like.group_size);
-  if (!options.symmetric && !info_of(format).takes_zeros) {
-    refuse("symmetric is false, but ", info_of(format).name, " has no zero points");
+  if (!options.symmetric && !info.takes_zeros) {
+    refuse("symmetric is false, but ", info.name, " has no zero points");
   }
 
-  const DType float_type = like.group_size == 0 ? DType::kFloat32 : DType::kBFloat16;
-  const int64_t groups = count_groups(k, like.group_size);
-  like.codes = ConstMatrix(nullptr, code_type(format), n, ceil_div(k * info_of(format).bits, 8));
-  like.scales = ConstMatrix(nullptr, is_mxfp4 ? DType::kUInt8 : float_type, n, groups);
+  const bool one_scale = like.group_size == 0 || info.block != nullptr;
+  const DType float_type = one_scale ? DType::kFloat32 : DType::kBFloat16;
+  const int64_t groups = one_scale ? 1 : count_groups(k, like.group_size);
+  like.codes = ConstMatrix(nullptr, code_type(format), n, info.code_bytes(k));
+  if (info.takes_scales) {
+    like.scales = ConstMatrix(nullptr, info.e8m0_scales ? DType::kUInt8 : float_type, n, groups);
+  }
   if (!options.symmetric) like.zeros = ConstMatrix(nullptr, code_type(format), n, groups);
   return like;
 }
@@ -154,29 +162,32 @@ QuantizedWeight quantize(const ConstMatrix& weight, Format format, const WeightB
   QuantizedWeight result = describe_quantized(weight, format, options);
   constexpr const char* kWhy = "describe_quantized() gives";
   check_buffer("out.codes", out.codes, result.codes, kWhy);
-  check_buffer("out.scales", out.scales, result.scales, kWhy);
+  if (info_of(format).takes_scales) check_buffer("out.scales", out.scales, result.scales, kWhy);
   check_buffer("out.zeros", out.zeros, result.zeros, kWhy);
   result.codes = out.codes;
-  result.scales = out.scales;
+  if (info_of(format).takes_scales) result.scales = out.scales;
   result.zeros = out.zeros;
 
-  const GroupQuantizer quantizer(format, options.symmetric, out.scales.dtype == DType::kBFloat16);
+  const GroupQuantizer quantizer(info_of(format), options.symmetric,
+                                 out.scales.dtype == DType::kBFloat16);
   const int64_t task_rows =
       std::max(kMinTaskRows, kTaskWeights / std::max<int64_t>(weight.cols, 1));
-  std::atomic<bool> finite = true;
-  std::atomic<bool> out_of_memory = false;
+  std::atomic<Outcome> outcome = Outcome::kDone;
   parallel_for(ceil_div(weight.rows, task_rows), options.threads, [&](int64_t task) {
+    if (outcome != Outcome::kDone) return;
     const int64_t end = std::min((task + 1) * task_rows, weight.rows);
     try {
-      if (finite && !quantize_rows(weight, result, out, quantizer, task * task_rows, end)) {
-        finite = false;
-      }
+      const Outcome own = quantize_rows(weight, result, out, quantizer, task * task_rows, end);
+      if (own != Outcome::kDone) outcome = own;
     } catch (const std::bad_alloc&) {
-      out_of_memory = true;
+      outcome = Outcome::kOutOfMemory;
     }
   });
-  if (out_of_memory) throw std::bad_alloc();
-  if (!finite) refuse_first_non_finite(weight);
+  if (outcome == Outcome::kOutOfMemory) throw std::bad_alloc();
+  if (outcome != Outcome::kDone) refuse_first_non_finite(weight);
+  if (outcome == Outcome::kTooLarge) {
+    refuse("weight has values too large for the float16 scales of ", info_of(format).name);
+  }
   return result;
 }
 

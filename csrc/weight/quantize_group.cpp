@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "weight/layout.h"
+#include "weight/elements.h"
 
 namespace woq {
 namespace {
@@ -117,10 +117,9 @@ Ints count_below(const std::array<float, 15>& thresholds, Floats values) {
 
 }  // namespace
 
-GroupQuantizer::GroupQuantizer(Format format, bool symmetric, bool bf16_scales)
+GroupQuantizer::GroupQuantizer(const FormatInfo& format, bool symmetric, bool bf16_scales)
     : format_(format), symmetric_(symmetric), bf16_scales_(bf16_scales) {
-  if (format != Format::kMxfp4 && format != Format::kNf4) return;
-  const float* values = info_of(format).values;
+  const float* values = format.values;
   for (size_t i = 0; i < thresholds_.size(); ++i) {
     const float middle = (values[i] + values[i + 1]) / 2;
     thresholds_[i] = i % 2 == 0 ? middle : std::nextafter(middle, -FLT_MAX);  // ties go to even
@@ -128,17 +127,11 @@ GroupQuantizer::GroupQuantizer(Format format, bool symmetric, bool bf16_scales)
 }
 
 GroupResult GroupQuantizer::operator()(const float* weights, int64_t count, int32_t* codes) const {
-  switch (format_) {
-    case Format::kInt8:
-      return to_int8(weights, count, codes);
-    case Format::kInt4:
-      return to_int4(weights, count, codes);
-    case Format::kMxfp4:
-      return to_mxfp4(weights, count, codes);
-    case Format::kNf4:
-      break;
+  if (format_.map == ValueMap::kLinear) {
+    return format_.bits == 8 ? to_int8(weights, count, codes) : to_narrow(weights, count, codes);
   }
-  return to_nf4(weights, count, codes);
+  if (format_.map == ValueMap::kE4m3) return to_e4m3(weights, count, codes);
+  return format_.e8m0_scales ? to_mxfp4(weights, count, codes) : to_nf4(weights, count, codes);
 }
 
 // bf16 has fp32's range, and its 8 bits cost nothing since the codes are chosen afterwards.
@@ -160,12 +153,22 @@ GroupResult GroupQuantizer::to_int8(const float* weights, int64_t count, int32_t
   return {scale, zero};
 }
 
-GroupResult GroupQuantizer::to_int4(const float* weights, int64_t count, int32_t* codes) const {
+GroupResult GroupQuantizer::to_e4m3(const float* weights, int64_t count, int32_t* codes) const {
+  const float scale = storable(range_of(weights, count).magnitude() / kLargestE4m3);
+  const float inverse = reciprocal(scale);
+  for (int64_t i = 0; i < count; ++i) codes[i] = encode_e4m3(weights[i] * inverse);
+  return {scale, 0};
+}
+
+GroupResult GroupQuantizer::to_narrow(const float* weights, int64_t count, int32_t* codes) const {
+  const int middle = format_.default_zero;
+  const int top = 2 * middle - 1;
   const Range range = range_of(weights, count);
-  // The symmetric grid runs from -8 to 7: the scale's sign turns its long side to the extreme.
+  // int4's symmetric grid runs from -8 to 7: the scale's sign turns its long side to the extreme.
   const float extreme = -range.low >= range.high ? range.low : range.high;
-  const float plain = symmetric_ ? extreme / -8 : step_of(range, 15);
-  const int zero = symmetric_ ? 8 : steps_below_zero(range, storable(plain), 15);
+  const float plain =
+      symmetric_ ? extreme / static_cast<float>(-middle) : step_of(range, static_cast<float>(top));
+  const int zero = symmetric_ ? middle : steps_below_zero(range, storable(plain), top);
 
   // A smaller scale clips the largest weights and rounds the others more finely. Plain rounding is
   // among the candidates, so the squared error is never above its.
@@ -175,7 +178,7 @@ GroupResult GroupQuantizer::to_int4(const float* weights, int64_t count, int32_t
   const auto consider = [&](float ratio) {
     const float scale = storable(plain * ratio);
     const double error = static_cast<double>(scale) * scale *
-                         Grid(scale, -zero, 15 - zero).squared_error(weights, count);
+                         Grid(scale, -zero, top - zero).squared_error(weights, count);
     if (error < best_error) {
       best_scale = scale;
       best_ratio = ratio;
@@ -185,7 +188,7 @@ GroupResult GroupQuantizer::to_int4(const float* weights, int64_t count, int32_t
   for (const float ratio : {1.0F, 1.06F, 0.94F, 0.88F, 0.82F, 0.76F, 0.70F}) consider(ratio);
   for (const float ratio : {best_ratio - 0.03F, best_ratio + 0.03F}) consider(ratio);
 
-  Grid(best_scale, -zero, 15 - zero).encode(weights, count, zero, codes);
+  Grid(best_scale, -zero, top - zero).encode(weights, count, zero, codes);
   return {best_scale, zero};
 }
 

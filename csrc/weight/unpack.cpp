@@ -23,16 +23,23 @@ void for_each_row(int64_t rows, int threads, const Fn& fn) {
 }
 
 void unpack_codes(const WeightView& weight, const WeightRow& row, const Matrix& codes, int64_t n) {
-  const auto byte = [&](int64_t i) -> std::byte& { return *address_of(codes, n, i); };
-  if (!weight.is_reordered()) {
-    for (int64_t i = 0; i < codes.cols; ++i) byte(i) = std::byte{row.byte(i)};
-    return;
+  const Layout& layout = weight.layout();
+  const PlainRowWriter out(layout.format(), codes, n);
+  for (int64_t first = 0; first < layout.depth; first += kChunkCodes) {
+    Octet octets[kChunkOctets];
+    const int64_t count = row.read_codes(first, kChunkCodes, octets);
+    if (!weight.is_reordered()) {
+      out.write(first / 8, count, octets);
+      continue;
+    }
+    for (int64_t i = 0; i < 8 * count; ++i) {
+      const int64_t k = weight.k_of_slot(first + i);
+      if (k >= 0) out.write_code(k, reinterpret_cast<const uint8_t*>(octets)[i]);
+    }
   }
-  const int bits = weight.layout().format().bits;
-  for (int64_t i = 0; i < codes.cols; ++i) byte(i) = std::byte{0};
-  for (int64_t slot = 0; slot < weight.layout().depth; ++slot) {
-    const int64_t k = weight.k_of_slot(slot);
-    if (k >= 0) byte(k * bits / 8) |= std::byte{row.code(slot)} << (k * bits % 8);
+  for (const BlockPart part : kEveryBlockPart) {
+    const int64_t count = layout.elements(part);
+    for (int64_t i = 0; i < count; ++i) out.write_part(part, i, row.part(part, i));
   }
 }
 

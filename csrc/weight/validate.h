@@ -6,6 +6,7 @@
 
 namespace woq {
 
+void check_format(Format format);
 DType code_type(Format format);
 void check_sizes(Format format, int64_t n, int64_t k, int64_t group_size);
 void check_parameter_type(Format format, int parameter, DType dtype);

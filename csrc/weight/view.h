@@ -26,6 +26,11 @@ class WeightView {
   bool is_packed() const { return packed_ != nullptr; }
   bool is_reordered() const { return layout_.tag.reordered != 0; }
 
+  // Whether a row of the plain codes is already a column of packed words.
+  bool packs_by_transposing() const {
+    return layout_.format().packs_by_transposing() && !is_reordered();
+  }
+
   // Only when packed.
   const std::byte* panel(int64_t index) const {
     return packed_ + layout_.first_panel + index * layout_.panel_bytes;

@@ -1,6 +1,10 @@
 """What users call the formats, precisions and dtypes. Imports no torch."""
 
-DEFAULT_GROUP_SIZES = {"int8": None, "int4": 128, "mxfp4": 32, "nf4": 64}
+from woqgemm.codegen.formats import FORMATS
+
+DEFAULT_GROUP_SIZES = {
+    name: row.group_size or row.usual_group_size or None for name, row in FORMATS.items()
+}
 
 # Both in the order of their numbers in <woq/types.h>. A dtype maps to its name in torch.
 PRECISIONS = ("auto", "exact", "int16", "int8", "bf16")

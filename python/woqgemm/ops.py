@@ -1,9 +1,9 @@
 """The `torch.ops.woqgemm` operators: their schemas, and their shapes for tracing.
 
 Exported programs hold these schemas, so an argument may only be added: last, with a default.
-The kernels, and all validation, are in csrc/torch. `group_size=0` is one group a row (32 for
-MXFP4). A packed weight's format and sizes are arguments so that a compiler can specialize without
-reading the tensor; the kernels check them against its tag.
+The kernels, and all validation, are in csrc/torch. `group_size=0` is one group a row, or the
+format's own size. A packed weight's format and sizes are arguments so that a compiler can
+specialize without reading the tensor; the kernels check them against its tag.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from woqgemm import gradients
+from woqgemm.codegen.formats import format_named
 from woqgemm.schemas import bind
 
 LIBRARY_PATH = Path(__file__).with_name("libwoqgemm_ops.so")
@@ -86,12 +87,14 @@ def _fake_dequantize(rows: Tensor | None, out_dtype: torch.dtype | None, **weigh
 
 def _fake_quantize(weight: Tensor, format: str, group_size: int, symmetric: bool) -> list[Tensor]:
     n, k = weight.shape
-    code_dtype = torch.int8 if format == "int8" else torch.uint8
-    scale_dtype = torch.bfloat16 if group_size else torch.float32
-    if format == "mxfp4":
-        group_size, scale_dtype = 32, torch.uint8
-    groups = (k + group_size - 1) // group_size if group_size else 1
-    codes = weight.new_empty((n, k if format == "int8" else (k + 1) // 2), dtype=code_dtype)
+    row = format_named(format)
+    group_size = 0 if row.block else group_size or row.group_size
+    code_dtype = torch.int8 if row.signed_codes and not row.block else torch.uint8
+    scale_dtype = (
+        torch.uint8 if row.e8m0_scales else torch.bfloat16 if group_size else torch.float32
+    )
+    groups = (k + group_size - 1) // group_size if group_size else int(row.takes_scales)
+    codes = weight.new_empty((n, row.code_bytes(k)), dtype=code_dtype)
     scales = weight.new_empty((n, groups), dtype=scale_dtype)
     return [codes, scales] if symmetric else [codes, scales, codes.new_empty((n, groups))]
 

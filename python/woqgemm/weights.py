@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from woqgemm import ops
+from woqgemm.codegen.formats import format_named
 from woqgemm.errors import require_type
 from woqgemm.names import DEFAULT_GROUP_SIZES
 
@@ -28,18 +29,25 @@ def _as_tensor(name: str, value: Any, codes: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e8m0fnu else tensor
 
 
+def _are_of_tiles(scales: Tensor, tile: int, n: int, k: int) -> bool:
+    return scales.shape == (-(-n // tile), -(-k // tile)) and scales.numel() > 1
+
+
 class QuantizedWeight:
     """An [N, K] weight as a view of the given tensors, which are never copied.
 
     `W[n, k] = (value(codes[n, k]) - zeros[n, g]) * scales[n, g] + offsets[n, g]`, where `g` is
-    `k // group_size`, or `g_idx[k]`. `group_size=None` is one group a row (32 for mxfp4).
-    `in_features` gives an odd K for 4-bit codes.
+    `k // group_size`, or `g_idx[k]`. `group_size=None` is one group a row, or the format's own
+    size. `in_features` gives a K that does not fill the last byte or block of `codes`.
+
+    For GGUF's types, `codes` is the bytes of the blocks, and `scales` is None. The one thing that
+    is copied is fp8's scales for tiles of 128 x 128, which are repeated for each row.
     """
 
     def __init__(
         self,
         codes: Tensor,
-        scales: Tensor | float,
+        scales: Tensor | float | None,
         format: str = "int8",
         *,
         group_size: int | None = None,
@@ -52,17 +60,26 @@ class QuantizedWeight:
         require_type("format", format, str)
         require_type("group_size", group_size, int, optional=True)
         require_type("g_idx", g_idx, Tensor, optional=True)
+        row = format_named(format)
         if in_features is None:
-            in_features = codes.shape[-1] * (1 if format == "int8" else 2) if codes.dim() else 0
+            in_features = row.features_in(codes.shape[-1]) if codes.dim() else 0
         elif not isinstance(in_features, torch.SymInt):
             require_type("in_features", in_features, int)
+        if row.code.map == "e4m3" and codes.dtype == torch.float8_e4m3fn:
+            codes = codes.view(torch.uint8)
+        if scales is None and not row.takes_scales:
+            scales = codes.new_empty((*codes.shape[:1], 0), dtype=torch.float32)
         self.codes = codes
         self.scales = _as_tensor("scales", scales, codes)
+        tile = row.scale_tile if group_size in (None, row.scale_tile) and codes.dim() == 2 else 0
+        if tile and _are_of_tiles(self.scales, tile, codes.shape[0], in_features):
+            self.scales = self.scales.repeat_interleave(tile, dim=0)[: codes.shape[0]]
+            group_size = tile
         self.zeros = None if zeros is None else _as_tensor("zeros", zeros, codes)
         self.offsets = None if offsets is None else _as_tensor("offsets", offsets, codes)
         self.g_idx = g_idx
         self.format = format
-        self.group_size = group_size or (32 if format == "mxfp4" else None)
+        self.group_size = group_size or row.group_size or None
         self.in_features = in_features
         # A trace has no data to hand to C++, and every operator validates again.
         if not torch.compiler.is_compiling():
@@ -176,10 +193,11 @@ def _describe(weight: QuantizedWeight | PackedWeight) -> str:
 def quantize(
     weight: Tensor, format: str = "int8", *, group_size: GroupSize = "auto", symmetric: bool = True
 ) -> QuantizedWeight:
-    """Quantizes a float [N, K] tensor to int8, int4, mxfp4 or nf4.
+    """Quantizes a float [N, K] tensor to any format, by rounding to nearest.
 
-    `group_size="auto"` is one group a row for int8, 128 for int4, 32 for mxfp4 and 64 for nf4;
-    None is one group a row. `symmetric=False` gives int8 and int4 integer zero points.
+    `group_size="auto"` is the format's own size if it has one, one group a row for int8 and fp8,
+    128 for int4 and int3, and 64 for nf4 and int2. None is one group a row. `symmetric=False`
+    gives int2, int3, int4 and int8 integer zero points.
     """
     require_type("weight", weight, Tensor)
     require_type("format", format, str)

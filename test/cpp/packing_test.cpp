@@ -137,7 +137,7 @@ TEST(DamagedBuffers, TheErrorSaysWhatIsWrong) {
   expect("its tag needs", [](Bytes& bytes) { bytes.pop_back(); });
   expect("its tag needs", [](Bytes& bytes) { bytes.push_back(0); });
   expect("not made by pack()", [](Bytes& bytes) { bytes.assign(1000, 'x'); });
-  expect("layout version 2", [](Bytes& bytes) { bytes[4] = 2; });
+  expect("layout version 3", [](Bytes& bytes) { bytes[4] = 3; });
   expect("checksum", [](Bytes& bytes) { ++bytes[8]; });
   EXPECT_THROW(PackedWeight::view(nullptr, 1000), std::invalid_argument);
 }

@@ -26,7 +26,7 @@ NIBBLES = torch.zeros(64, 128, dtype=torch.uint8)
         ({"codes": CODES.to_sparse()}, ValueError, "codes has a sparse"),
         ({"codes": CODES.numpy()}, TypeError, "codes has type ndarray"),
         ({"codes": CODES[:1, :1].expand(1, 2**40)}, ValueError, "16777216"),
-        ({"format": "int3"}, ValueError, "format is 'int3'; it must be int8, int4"),
+        ({"format": "int7"}, ValueError, "format is 'int7'; it must be int8, int4"),
         ({"format": "int4"}, ValueError, "codes"),
         ({"group_size": 24}, ValueError, "group_size"),
         ({"group_size": -1}, ValueError, "group_size"),
@@ -95,7 +95,7 @@ def test_a_row_out_of_range(row, prepare):
     [
         ({"weight": torch.ones(4)}, r"weight has shape \[4\]"),
         ({"weight": CODES}, "weight has dtype int8"),
-        ({"format": "fp8"}, "format is 'fp8'"),
+        ({"format": "fp6"}, "format is 'fp6'"),
         ({"group_size": 20}, "group_size"),
         ({"group_size": -16}, "group_size"),
         ({"format": "mxfp4", "group_size": 64}, "group_size"),

@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[2]
 # Each may use those before it.
 CPP = ["include", "base", "plan", "host", "weight", "runtime", "decoder", "torch"]
 PYTHON = [
-    *("codegen", "names", "errors", "json_files", "nibbles", "schemas", "aten_int4"),
+    *("codegen", "names", "errors", "json_files", "nibbles", "blocks", "schemas", "aten_int4"),
     *("gradients", "ops", "experts_op", "weights", "linear"),
     *("measuring", "inductor", "models", "checkpoints", "integrations", "tuning", "bench", "cli"),
 ]

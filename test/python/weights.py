@@ -28,7 +28,7 @@ CODE_OF_ZERO = {"int8": 0, "int4": 8, "mxfp4": 0, "nf4": 7}
 
 
 def random_weight(kind, n, k):
-    return QuantizedWeight(**reference.random_fields(n=n, k=k, **KINDS[kind]))
+    return QuantizedWeight(**reference.random_fields(n=n, k=k, **KINDS.get(kind, {"format": kind})))
 
 
 def from_codes(format, codes, scales=None, **options):

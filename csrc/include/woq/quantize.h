@@ -11,13 +11,13 @@ namespace woq {
 
 // Set fields by name: later releases add to the end.
 struct QuantizeOptions {
-  int64_t group_size = 0;  // a multiple of 16; 0 is one group a row (32 for MXFP4)
-  bool symmetric = true;   // false gives int8 and int4 integer zero points
+  int64_t group_size = 0;  // a multiple of 16; 0 is one group a row, or the format's own
+  bool symmetric = true;   // false gives int2 to int8 integer zero points
   int threads = 0;         // the most to use; 0 takes OpenMP's thread count
 };
 
 // The shapes and types of the buffers that quantize() fills, with null data pointers.
-// Scales are fp32 for one group a row, E8M0 bytes for MXFP4, and otherwise bf16.
+// Scales are fp32 for one a row, E8M0 bytes for MXFP4, absent for GGUF's types, and otherwise bf16.
 WOQ_API QuantizedWeight describe_quantized(const ConstMatrix& weight, Format format,
                                            const QuantizeOptions& options = {});
 

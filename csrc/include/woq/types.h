@@ -21,7 +21,28 @@ enum class DType : int32_t {
   kInt64 = 8,
 };
 
-enum class Format : int32_t { kInt8 = 0, kInt4 = 1, kMxfp4 = 2, kNf4 = 3 };
+enum class Format : int32_t {
+  kInt8 = 0,
+  kInt4 = 1,
+  kMxfp4 = 2,
+  kNf4 = 3,
+  kQ4_0 = 4,
+  kQ4_1 = 5,
+  kQ5_0 = 6,
+  kQ5_1 = 7,
+  kQ8_0 = 8,
+  kQ2_K = 9,
+  kQ3_K = 10,
+  kQ4_K = 11,
+  kQ5_K = 12,
+  kQ6_K = 13,
+  kIq4_Nl = 14,
+  kIq4_Xs = 15,
+  kFp8 = 16,
+  kNvfp4 = 17,
+  kInt2 = 18,
+  kInt3 = 19,
+};
 
 // What may be rounded. It is a permission: a more exact arithmetic may always serve it.
 enum class Precision : int32_t {

@@ -15,15 +15,17 @@ namespace woq {
 // where g is k / group_size, or g_idx[k].
 struct QuantizedWeight {
   Format format = Format::kInt8;
-  // int8 [N, K]; for the 4-bit formats uint8 [N, ceil(K / 2)], with even k in the low nibble.
+  // int8 [N, K] for int8, and otherwise uint8. A row is a little-endian stream of bits, so even k
+  // of a 4-bit format is in the low nibble. For GGUF's types and NVFP4 a row is whole GGUF blocks,
+  // which hold the groups' parameters: only NVFP4 takes `scales`, for the tensor or for each row.
   ConstMatrix codes;
   // Each is [1, 1], [N, 1] or [N, ceil(K / group_size)]. MXFP4 scales are E8M0 bytes (uint8).
   ConstMatrix scales;
-  ConstMatrix zeros;         // optional, for int8 (default 0) and int4 (default 8); may be integers
+  ConstMatrix zeros;         // optional, for int8 (default 0) and int2 to int4 (2^bits / 2)
   ConstMatrix offsets;       // optional
   ConstMatrix g_idx;         // optional, integer [1, K]; no group may have over group_size members
-  int64_t group_size = 0;    // a multiple of 16; 0 is one group a row (32 for MXFP4)
-  int64_t in_features = -1;  // K; -1 takes it from codes, which suits all but an odd 4-bit K
+  int64_t group_size = 0;    // a multiple of 16; 0 is one group a row, or the format's own
+  int64_t in_features = -1;  // K; -1 takes it from codes, as the most that they can hold
 };
 
 // Checks `weight`, and returns it with group_size and in_features made explicit.

@@ -25,7 +25,7 @@ def _default_arithmetic(isa: str, format: str) -> str:
     speeds = {
         engine.arithmetic.name: engine.products_per_cycle
         for engine in ENGINES
-        if engine.isa.name == isa and format in engine.formats and engine.arithmetic.name != "int8"
+        if engine.isa.name == isa and engine.takes(format) and engine.arithmetic.name != "int8"
     }
     return max(speeds, key=speeds.__getitem__, default="fp32")
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from .formats import FORMATS, Format
+from .codes import CODES, Code
+from .formats import FORMATS
 
 # In the order of woq::Isa. WOQGEMM_ISA allows the one that it names and those before it.
 ISA_NAMES = ("portable", "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx")
@@ -60,7 +61,7 @@ _SIGNED_INT8 = replace(INT8, bias=None)
 class Engine:
     isa: Isa
     arithmetic: Arithmetic
-    formats: tuple[str, ...]
+    formats: tuple[str, ...]  # the code types that it decodes
     products_per_cycle: int  # sustained by one core; it ranks the engines
     mr: int  # the tile of the L1-buffer kernel
     nr: int
@@ -76,12 +77,18 @@ class Engine:
         return f"{self.isa.name}_{self.arithmetic.name}"
 
     @property
-    def format_rows(self) -> list[Format]:
-        return [FORMATS[name] for name in self.formats]
+    def format_rows(self) -> list[Code]:
+        return [CODES[name] for name in self.formats]
+
+    def takes(self, format: str) -> bool:
+        row = FORMATS[format]
+        if self.arithmetic is FOLDED_BF16 and row.code.e8m0_scales and not row.e8m0_scales:
+            return False
+        return row.code.name in self.formats
 
     @property
     def format_mask(self) -> int:
-        return sum(1 << row.id for row in self.format_rows)
+        return sum(1 << row.id for row in FORMATS.values() if self.takes(row.name))
 
     @property
     def register_nr(self) -> int:
@@ -117,7 +124,7 @@ ISAS = {
     for isa in (_PORTABLE, _AVX2, _AVX_VNNI, _AVX512, _AVX512_VNNI, _AVX512_BF16, _AMX)
 }
 
-_ALL = tuple(FORMATS)
+_ALL = ("int8", "int4", "mxfp4", "nf4")
 _INTEGER = ("int8", "int4", "mxfp4")
 # Without VNNI, 8-bit codes would saturate vpmaddubsw, and what avoids that is no faster than int16.
 _NIBBLES = ("int4", "mxfp4")
@@ -161,7 +168,7 @@ def engine_for(isa: str, arithmetic: str, format: str) -> Engine:
     """The engine with these names. The error lists those that take the format."""
     if format not in FORMATS:
         raise ValueError(f"format is {format!r}; it must be one of {', '.join(FORMATS)}")
-    able = [engine for engine in ENGINES if format in engine.formats]
+    able = [engine for engine in ENGINES if engine.takes(format)]
     for engine in able:
         if (engine.isa.name, engine.arithmetic.name) == (isa, arithmetic):
             return engine

@@ -42,6 +42,8 @@ class KernelSpec:
             raise ValueError(f"group_size is {self.group_size}; it must be a multiple of 16")
         if not self.group_size:
             object.__setattr__(self, "group_size", FORMATS[self.format].group_size)
+        if FORMATS[self.format].scales.has_offsets:
+            object.__setattr__(self, "offsets", True)
 
     @property
     def engine(self) -> Engine:
@@ -96,7 +98,7 @@ def render_engine(engine: Engine, namespace: str, layer: KernelSpec | None = Non
         isa=engine.isa,
         namespace=namespace,
         layer=layer,
-        formats=[FORMATS[layer.format]] if layer else engine.format_rows,
+        formats=[FORMATS[layer.format].code] if layer else engine.format_rows,
         takes_zeros=engine.takes_zeros and (layer.zeros if layer else True),
         takes_offsets=layer.offsets if layer else True,
     )

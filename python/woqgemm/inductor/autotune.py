@@ -128,9 +128,13 @@ def _stand_in(job: Job, layer: Layer, generator: torch.Generator) -> dict[str, T
     format = FORMATS[job.format]
     group_size = job.group_size or format.group_size or job.k
     shape = (layer.n, -(-job.k // group_size))
-    size = (layer.n, -(-job.k * format.bits // 8))
+    size = (layer.n, format.code_bytes(job.k))
     codes = torch.randint(256, size, dtype=torch.uint8, generator=generator)
-    weight = {"codes": codes.view(torch.int8) if format.bits == 8 else codes}
+    if format.block:
+        # Bytes of this form make halves and E4M3s that are normal.
+        scales = torch.ones(layer.n, int(format.takes_scales))
+        return {"codes": codes & 0x1F | 0x20, "scales": scales}
+    weight = {"codes": codes.view(torch.int8) if format.signed_codes else codes}
     weight["scales"] = torch.full(shape, 0.01, dtype=torch.bfloat16)
     if format.e8m0_scales:
         weight["scales"] = torch.full(shape, 120, dtype=torch.uint8)

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from woqgemm.nibbles import join_nibbles, split_nibbles
+from woqgemm.blocks import join_blocks, split_blocks
+from woqgemm.codegen import FORMATS
+from woqgemm.nibbles import join_bits, split_bits
 from woqgemm.weights import QuantizedWeight
 
 
@@ -31,8 +33,32 @@ def columns_of(weight: QuantizedWeight, start: int, stop: int) -> Tensor:
     return ((first_of_group >= start) & (first_of_group < stop)).nonzero().flatten()
 
 
+def columns_per_scale(weight: QuantizedWeight) -> int | None:
+    """The weight can be cut at multiples of this; None is anywhere."""
+    block = FORMATS[weight.format].block
+    return block.size if block and block.scales.count else weight.group_size
+
+
+def _take_codes(weight: QuantizedWeight, start: int, stop: int) -> Tensor:
+    row = FORMATS[weight.format]
+    if weight.g_idx is None and start % row.slice_unit == 0:
+        return weight.codes[:, row.code_bytes(start) : row.code_bytes(stop)]
+    if row.block is None:
+        codes = split_bits(weight.codes.view(torch.uint8), row.bits, weight.in_features)
+        joined = join_bits(codes[:, columns_of(weight, start, stop)], row.bits)
+        return joined.view(weight.codes.dtype)
+    if row.block.scales.count:
+        raise ValueError(
+            f"{row.name} has one scale for {row.slice_unit} columns, so it cannot be cut at {start}"
+        )
+    parts = split_blocks(row.name, weight.codes, weight.in_features)
+    assert parts.sub_scales is not None
+    groups = slice(start // row.group_size, -(-stop // row.group_size))
+    return join_blocks(row.name, parts.codes[:, start:stop], sub_scales=parts.sub_scales[:, groups])
+
+
 def take_groups(weight: QuantizedWeight, start: int, stop: int) -> QuantizedWeight:
-    """The weight of `columns_of(weight, start, stop)`; both are group boundaries, or K."""
+    """The weight of `columns_of(weight, start, stop)`; both are where it can be cut, or K."""
     size = weight.group_size
     groups = slice(start // size, -(-stop // size)) if size else slice(None)
 
@@ -43,14 +69,8 @@ def take_groups(weight: QuantizedWeight, start: int, stop: int) -> QuantizedWeig
     g_idx = None
     if weight.g_idx is not None and size:
         g_idx = weight.g_idx.flatten()[columns] - groups.start
-    if weight.format == "int8":
-        codes = weight.codes[:, start:stop] if g_idx is None else weight.codes[:, columns]
-    elif g_idx is None and start % 2 == 0:
-        codes = weight.codes[:, start // 2 : (stop + 1) // 2]
-    else:
-        codes = join_nibbles(split_nibbles(weight.codes)[:, columns])
     return QuantizedWeight(
-        codes,
+        _take_codes(weight, start, stop),
         cut(weight.scales),
         weight.format,
         group_size=size,

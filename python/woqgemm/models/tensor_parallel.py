@@ -138,7 +138,7 @@ def shard_row_layer(
     that the block has too few groups or heads for every rank to get one.
     """
     k = weight.in_features
-    bounds = ranks.bounds(k, weight.group_size or _ROW_STEP)
+    bounds = ranks.bounds(k, slices.columns_per_scale(weight) or _ROW_STEP)
     if len(set(bounds)) <= ranks.size or (block.heads or k) < ranks.size:
         return None
     place = None
