@@ -239,9 +239,12 @@ def test_the_microbenchmarks_run():
 
 @pytest.mark.slow
 def test_inductor_is_right_from_a_cold_and_from_a_warm_cache(tmp_path):
-    command = [sys.executable, "-m", "woqgemm", "bench", "40x64", "-m", "1,16,20", *QUICK]
+    command = [sys.executable, "-m", "woqgemm", "bench", "64x128", "-m", "1,16,20", *QUICK]
     command += ["--peers", "inductor", "--json", tmp_path / "report.json"]
+    has_int4 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    command += ["--format", "int8,int4" if has_int4 else "int8"]
     for _ in range(2):
         subprocess.run(command, env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": tmp_path}, check=True)
         for case in results.load(tmp_path / "report.json").cases:
             assert [result.name for result in case.results] == ["woqgemm", "inductor"]
+    assert len(list(tmp_path.glob("woqgemm-bench*/*/*.json"))) == (4 if has_int4 else 2)

@@ -35,9 +35,9 @@ _OPTIONS = {
     "compile_threads": 1,  # no worker processes beside the timings
 }
 
-# How a constant follows from the operands: 0, 0 for the scales; otherwise the columns of a panel
-# of codes, and how many k of a column lie together.
-Recipe = tuple[int, int]
+# How a constant follows from the operands: "scales"; "codes"; "number" and its value; or "panels"
+# of codes, with their columns and how many k of a column lie together.
+Recipe = tuple[Any, ...]
 
 
 class _Linear(torch.nn.Module):
@@ -67,17 +67,22 @@ class Inductor:
         self._made: dict[Recipe, list[Tensor]] = {}
 
     def _make(self, recipe: Recipe) -> Tensor:
-        columns, together = recipe
-        if not columns:
-            return self._operands.scales
+        kind, *sizes = recipe
+        if kind == "number":
+            return torch.tensor(*sizes)
+        if kind != "panels":
+            return self._operands.codes if kind == "codes" else self._operands.scales
+        columns, together = sizes
         codes = pad(self._operands.codes, (0, 0, 0, -len(self._operands.codes) % columns))
         panels = codes.view(len(codes) // columns, columns, -1, together).transpose(1, 2)
         return panels.reshape(len(panels), -1, columns).contiguous()
 
     def _recipe_of(self, constant: Tensor) -> Recipe | None:
-        recipes = [(0, 0)]
+        recipes: list[Recipe] = [("scales",), ("codes",)]
+        if constant.dtype == torch.int64 and constant.dim() == 0:
+            recipes = [("number", int(constant))]
         if constant.dtype == torch.int8 and constant.dim() == 3:
-            recipes = [(constant.shape[2], together) for together in (1, 2, 4)]
+            recipes = [("panels", constant.shape[2], together) for together in (1, 2, 4)]
         return next((r for r in recipes if torch.equal(self._make(r), constant)), None)
 
     def _clones(self, constant: Tensor) -> list[Tensor]:
@@ -112,10 +117,10 @@ class Inductor:
                 setattr(module, name, None)  # Inductor never frees a module
         source, saved = json.loads(path.read_text())
         copies = {}
-        for name, (columns, together) in saved.items():
-            if (columns, together) not in self._made:
-                self._made[columns, together] = self._clones(self._make((columns, together)))
-            copies[name] = self._made[columns, together]
+        for name, recipe in zip(saved, map(tuple, saved.values()), strict=True):
+            if recipe not in self._made:
+                self._made[recipe] = self._clones(self._make(recipe))
+            copies[name] = self._made[recipe]
         with config.patch(_OPTIONS):
             return PyCodeCache.load(source), copies
 
@@ -126,7 +131,7 @@ class Inductor:
         rows = "dynamic M" if sizes else f"M={len(x)}"
         key = f"{self._operands.name} {layer.n}x{layer.k} {rows} {threads}"
         if key not in self._modules:
-            directory = Path(cache_dir(), "woqgemm-bench", f"{torch.__version__} {self._isa}")
+            directory = Path(cache_dir(), "woqgemm-bench-2", f"{torch.__version__} {self._isa}")
             self._modules[key] = self._load(x, directory / f"{key}.json")
         module, constants = self._modules[key]
 
