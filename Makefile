@@ -65,6 +65,9 @@ test-newest-torch: test-packages build
 	scripts/test-on-torch.sh $(PYTHON) $(abspath $(DEPS))/torch-$(NEWEST_TORCH) $(NEWEST_TORCH) \
 	  $(TORCH_API_TESTS)
 
+test-every-torch: test-packages build
+	scripts/test-on-every-torch.sh $(PYTHON) $(abspath $(DEPS))/every-torch $(TORCH_API_TESTS)
+
 # The Python tests on a package that is built and run with every dependency at its lower bound.
 OLDEST_PYTHON ?= python3
 OLDEST = $(abspath $(DEPS))/oldest
@@ -76,7 +79,7 @@ test-oldest: system-packages
 	$(OLDEST)/bin/python -m pip install -q --no-deps --no-build-isolation --force-reinstall .
 	$(OLDEST)/bin/python -m pytest -q
 
-test-full:: test test-newest-torch test-oldest
+test-full:: test test-every-torch test-oldest
 	$(PYTHON) -m pytest -q -m slow
 
 lint: test-build

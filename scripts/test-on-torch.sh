@@ -1,7 +1,8 @@
 #!/bin/sh
 # Usage: test-on-torch.sh PYTHON FOLDER TORCH_VERSION PYTEST_ARGUMENT...
 # Makes a wheel of what `make build` built against PYTHON's torch, and tests it on another release,
-# in an environment in FOLDER that borrows every other package from PYTHON's.
+# in an environment in FOLDER that borrows every other package from PYTHON's. Exits with 69 if
+# that release cannot be installed.
 set -eu
 python=$1 folder=$2 version=$3
 shift 3
@@ -13,7 +14,7 @@ if [ ! -x "$other" ]; then
   "$python" -m venv --without-pip "$folder"
   site "$python" >"$(site "$other")/borrowed.pth"
 fi
-"$other" scripts/python-packages.py --torch "$version"
+"$other" scripts/python-packages.py --torch "$version" || exit 69
 
 rm -rf "$folder/wheel"
 WOQ_BUILD_DIR=$PWD/build "$python" -m pip wheel -q --no-deps --no-build-isolation -w "$folder/wheel" .
