@@ -19,12 +19,12 @@ for_goals = $(if $(filter $1,$(MAKECMDGOALS)),$2)
 SYSTEM_PACKAGES = g++ python3-venv
 SYSTEM_PACKAGES += $(call for_goals,demo test% bench% hardware-report,python3-dev)  # torch.compile
 SYSTEM_PACKAGES += $(call for_goals,test% lint hardware-report,\
-  libgtest-dev libbenchmark-dev libxbyak-dev libdnnl-dev)
+  libgtest-dev libbenchmark-dev libxbyak-dev libdnnl-dev nlohmann-json3-dev)
 OPTIONAL_PACKAGES =
 
 .DEFAULT_GOAL := build
 .PHONY: system-packages venv configure build lint format demo clean
-.PHONY: test-packages test-build test test-newest-torch test-oldest test-full
+.PHONY: test-packages test-build test test-newest-torch test-every-torch test-oldest test-full
 .NOTPARALLEL:
 
 system-packages:
