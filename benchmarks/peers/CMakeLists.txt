@@ -19,7 +19,9 @@ endfunction()
 add_peer(ggml ggml-cpu.h ggml-base ggml-cpu)
 add_peer(onednn oneapi/dnnl/dnnl.hpp dnnl)
 set(llama_PREFIX ${ggml_PREFIX})
+set(oracle_PREFIX ${ggml_PREFIX})
 add_peer(llama llama-cpp.h llama ggml-cpu)
+add_peer(oracle llama-cpp.h llama)
 
 # conda-forge's oneDNN may need a newer C++ library than the system's. The harness loads this link
 # before anything else can bring in the older one.

@@ -1,5 +1,6 @@
 """What every reader returns: a config, and tensors that are read only when asked for."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -69,3 +70,10 @@ def is_plain_float(dtype: torch.dtype | None) -> bool:
 
 def layers_with(entries: dict[str, Entry], suffix: str) -> list[str]:
     return [name.removesuffix(suffix) for name in entries if name.endswith(suffix)]
+
+
+def warn_of_activations() -> None:
+    warnings.warn(
+        "this checkpoint quantizes activations too; only its weights' quantization is used",
+        stacklevel=2,
+    )

@@ -10,18 +10,26 @@ from woqgemm.nibbles import join_nibbles
 from woqgemm.weights import QuantizedWeight, quantize
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-LOSSLESS = ("Q8_0", "Q4_0", "Q4_1", "MXFP4")
+WIDENED_BYTES = 1 + 4 / 32  # of a weight whose type becomes int8, with its share of a scale
+_AS_PLAIN_CODES = ("Q8_0", "Q4_0", "Q4_1", "MXFP4")  # int8, int4 and mxfp4 hold these
 _BLOCK = 32
 _SLAB_WEIGHTS = 1 << 20  # converted at a time, so that temporaries stay a few MB
 
 
-def decode(data: Tensor, kind: Any) -> Tensor | QuantizedWeight:
+def is_held_as_stored(kind: Any) -> bool:
+    return kind.name in (*FLOATS, *_AS_PLAIN_CODES)
+
+
+def takes_scale(kind: Any) -> bool:
+    return kind.name in FLOATS
+
+
+def decode(data: Tensor, kind: Any, scale: float | None = None) -> Tensor | QuantizedWeight:
     """`data` is the bytes of a vector, or of a matrix's rows."""
-    if kind.name in FLOATS:
-        return data.view(FLOATS[kind.name])
-    if data.dim() != 2:
-        return _dequantize(data, kind)
-    if kind.name not in LOSSLESS:
+    if kind.name in FLOATS or data.dim() != 2:
+        values = dequantize(data, kind)
+        return values if scale is None else values.float() * scale
+    if kind.name not in _AS_PLAIN_CODES:
         return _to_int8(data, kind)
     # A block is its scale, for Q4_1 its offset, then 32 codes.
     blocks = data.unflatten(1, (-1, gguf.GGML_QUANT_SIZES[kind][1]))
@@ -44,7 +52,9 @@ def _in_order(nibbles: Tensor) -> Tensor:
     return torch.cat((join_nibbles(nibbles & 15), join_nibbles(nibbles >> 4)), dim=-1).flatten(1)
 
 
-def _dequantize(data: Tensor, kind: Any) -> Tensor:
+def dequantize(data: Tensor, kind: Any) -> Tensor:
+    if kind.name in FLOATS:
+        return data.view(FLOATS[kind.name])
     try:
         return torch.from_numpy(gguf.dequantize(data.numpy(), kind))
     except NotImplementedError as error:
@@ -53,6 +63,6 @@ def _dequantize(data: Tensor, kind: Any) -> Tensor:
 
 def _to_int8(data: Tensor, kind: Any) -> QuantizedWeight:
     rows = max(1, _SLAB_WEIGHTS // data.shape[1])
-    slabs = [quantize(_dequantize(s, kind), "int8", group_size=_BLOCK) for s in data.split(rows)]
+    slabs = [quantize(dequantize(s, kind), "int8", group_size=_BLOCK) for s in data.split(rows)]
     codes, scales = torch.cat([s.codes for s in slabs]), torch.cat([s.scales for s in slabs])
     return QuantizedWeight(codes, scales, "int8", group_size=_BLOCK)

@@ -4,9 +4,13 @@ transformers has such a mapping too, but it leaves RoPE scaling and the experts'
 defaults, which gives a model that loads and answers wrongly.
 """
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from woqgemm.checkpoints.gguf_file import StoredArray, StoredTensor
+from woqgemm.checkpoints.gguf_rope import rope_parameters
+from woqgemm.checkpoints.gguf_vocabulary import generation_settings
 from woqgemm.checkpoints.settings import Settings
 
 _MODEL_TYPES = {
@@ -17,9 +21,10 @@ _MODEL_TYPES = {
     "qwen3moe": "qwen3_moe",
     "gpt-oss": "gpt_oss",
 }
+_MAX_BLOCKS = 1024
 
 
-def build_config(metadata: dict[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+def build_config(metadata: dict[str, Any], tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
     whole = Settings("the GGUF metadata", metadata)
     architecture = whole.word("general.architecture")
     if architecture not in _MODEL_TYPES:
@@ -27,24 +32,21 @@ def build_config(metadata: dict[str, Any], shapes: Mapping[str, tuple[int, ...]]
             f"the GGUF architecture {architecture!r} is not supported; "
             f"{', '.join(_MODEL_TYPES)} are"
         )
-    own = Settings(
-        whole.where, {k.removeprefix(f"{architecture}."): v for k, v in metadata.items()}
-    )
-    if "token_embd.weight" not in shapes:
+    prefix = f"{architecture}."
+    values = {k.removeprefix(prefix): _uniform(v) for k, v in metadata.items()}
+    own = Settings(whole.where, values)
+    if "token_embd.weight" not in tensors:
         raise ValueError("token_embd.weight is missing from the checkpoint")
     hidden, heads = own.integer("embedding_length"), own.integer("attention.head_count")
     kv_heads = own.integer("attention.head_count_kv", default=heads)
     head_dim = own.integer("attention.key_length", default=hidden // max(heads, 1))
     if min(heads, kv_heads, head_dim) <= 0 or head_dim % 2:
         raise ValueError(f"{own.where} gives {heads} and {kv_heads} heads of size {head_dim}")
-    if own.integer("rope.dimension_count", default=head_dim) != head_dim:
-        raise ValueError(f"RoPE on a part of each head of {head_dim} is not supported")
-    ends = [f"tokenizer.ggml.{end}_token_id" for end in ("eos", "eot", "eom")]
-    config = {
+    config: dict[str, Any] = {
         "model_type": _MODEL_TYPES[architecture],
         "dtype": "float32",  # that of the norms, and of llama.cpp's activations
-        "vocab_size": shapes["token_embd.weight"][0],
-        "tie_word_embeddings": "output.weight" not in shapes,
+        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "tie_word_embeddings": "output.weight" not in tensors,
         "hidden_size": hidden,
         "intermediate_size": own.integer("feed_forward_length", "expert_feed_forward_length"),
         "num_hidden_layers": own.integer("block_count"),
@@ -53,43 +55,64 @@ def build_config(metadata: dict[str, Any], shapes: Mapping[str, tuple[int, ...]]
         "head_dim": head_dim,
         "max_position_embeddings": own.integer("context_length"),
         "rms_norm_eps": own.number("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": _rope(own, architecture),
-        "bos_token_id": metadata.get("tokenizer.ggml.bos_token_id"),
-        "eos_token_id": [whole.integer(key) for key in ends if whole.has(key)] or None,
+        "rope_parameters": rope_parameters(own, tensors, head_dim, architecture),
     }
-    if architecture != "qwen2":
-        config["attention_bias"] = "blk.0.attn_output.bias" in shapes
+    _refuse_what_has_no_place(own, architecture, config)
+    if not own.flag("attention.causal", default=True):
+        config["is_causal"] = False
     if own.integer("expert_count", default=0) > 0:
-        config |= _experts(own, architecture, shapes)
+        config |= _experts(own, architecture, tensors)
+    return config | _biases(config["model_type"], tensors) | generation_settings(whole)
+
+
+def _uniform(value: object) -> object:
+    """A size may be given for each block; transformers' models need them all alike."""
+    if isinstance(value, StoredArray) and value.count <= _MAX_BLOCKS:
+        values = set(value.read())
+        return values.pop() if len(values) == 1 else value
+    return value
+
+
+def _refuse_what_has_no_place(own: Settings, architecture: str, config: dict[str, Any]) -> None:
+    """The keys that llama.cpp acts on for these architectures, and transformers cannot."""
+    harmless: dict[str, tuple[object, ...]] = {
+        "rope.dimension_count": (config["head_dim"],),
+        "attention.value_length": (config["head_dim"],),
+        "embedding_length_out": (0, config["hidden_size"]),
+        "nextn_predict_layers": (0,),
+        "expert_group_count": (0, 1),
+        "prism.hadamard.version": (),
+    }
+    if architecture == "gpt-oss":
+        harmless["rope.freq_base_swa"] = (config["rope_parameters"]["rope_theta"],)
+    own.refuse_other_than(harmless)
+    if own.integer("pooling_type", default=0) > 0:
+        warnings.warn(
+            f"{architecture}.pooling_type is left to you: the model gives each token's state",
+            stacklevel=2,
+        )
+
+
+def _biases(model_type: str, tensors: Mapping[str, StoredTensor]) -> dict[str, bool]:
+    def any_of(*kinds: str) -> bool:
+        return any(name.endswith(f".{kind}.bias") for name in tensors for kind in kinds)
+
+    if model_type in ("qwen2", "qwen2_moe", "mixtral"):  # their biases are fixed
+        return {}
+    config = {"attention_bias": any_of("attn_q", "attn_k", "attn_v", "attn_qkv", "attn_output")}
+    if model_type == "llama":
+        config["mlp_bias"] = any_of("ffn_gate", "ffn_up", "ffn_down")
     return config
 
 
-def _rope(own: Settings, architecture: str) -> dict[str, Any]:
-    kind = own.word("rope.scaling.type", default="none")
-    rope = {"rope_type": "default", "rope_theta": own.number("rope.freq_base", default=10000.0)}
-    if kind == "none":
-        if own.has("rope.scale_linear"):
-            rope |= {"rope_type": "linear", "factor": own.number("rope.scale_linear")}
-        return rope
-    if kind not in ("linear", "yarn"):
-        raise ValueError(f"the RoPE scaling {kind!r} is not supported; linear and yarn are")
-    rope |= {"rope_type": kind, "factor": own.number("rope.scaling.factor")}
-    if kind == "yarn":
-        rope |= {
-            "original_max_position_embeddings": own.integer("rope.scaling.original_context_length"),
-            "beta_fast": own.number("rope.scaling.yarn_beta_fast", default=32.0),
-            "beta_slow": own.number("rope.scaling.yarn_beta_slow", default=1.0),
-            "truncate": architecture != "gpt-oss",
-        }
-    return rope
-
-
 def _experts(
-    own: Settings, architecture: str, shapes: Mapping[str, tuple[int, ...]]
+    own: Settings, architecture: str, tensors: Mapping[str, StoredTensor]
 ) -> dict[str, Any]:
     def rows_of(tensor: str) -> int:
         # Older files do not give these sizes in their metadata.
-        shape = next((s for name, s in shapes.items() if name.endswith(f".{tensor}.weight")), ())
+        shape = next(
+            (t.shape for name, t in tensors.items() if name.endswith(f".{tensor}.weight")), ()
+        )
         if len(shape) < 2:
             raise ValueError(f"blk.0.{tensor}.weight is missing from the checkpoint")
         return shape[-2]

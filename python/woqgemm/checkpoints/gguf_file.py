@@ -1,7 +1,7 @@
 """The GGUF container: its metadata, and its tensors as bytes.
 
 `gguf.GGUFReader` makes several arrays for each token of the vocabulary, and trusts the header's
-counts. This reader steps over the vocabulary, and holds every count against the file's size.
+counts. This reader leaves arrays in the file, and holds every count against the file's size.
 """
 
 import math
@@ -19,6 +19,7 @@ from woqgemm.errors import naming
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
 
 # Real files have under 100 keys, 2,000 tensors, a million tokens and merges, and 20 MiB of header.
 _MAX_KEYS = 1 << 16
@@ -50,14 +51,41 @@ class StoredTensor:
         return torch.frombuffer(data, dtype=torch.uint8, offset=skip).view(self.byte_shape)
 
 
+@dataclass(frozen=True, repr=False)
+class StoredArray:
+    """A value of the metadata that is read only when asked for."""
+
+    path: Path
+    code: str | None  # struct's for an item; None for strings
+    count: int
+    start: int
+    end: int
+
+    def read(self) -> list[Any]:
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            data = file.read(self.end - self.start)
+        if self.code is not None:
+            return list(struct.unpack(f"<{self.count}{self.code}", data))
+        strings, end = [], 0
+        for _ in range(self.count):
+            start = end + _LENGTH.size
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            strings.append(data[start:end].decode(errors="replace"))
+        return strings
+
+    def __repr__(self) -> str:
+        return f"an array of {self.count}"
+
+
 def _check_count(count: int, what: str, most: int) -> None:
     if count > most:
         raise ValueError(f"the header is damaged, or too large: {count} {what}, of at most {most}")
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
-        self.data, self.at, self.strings = data, 0, 0
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self.path, self.data, self.at, self.strings = path, data, 0, 0
 
     def skip(self, size: int) -> int:
         if size > len(self.data) - self.at:
@@ -74,8 +102,18 @@ class _Cursor:
         start = self.skip(self.scalar("Q"))
         return self.data[start : self.at].decode(errors="replace")
 
+    def skip_strings(self, count: int) -> int:
+        """A vocabulary has so many that only their end is checked."""
+        self.strings += count
+        _check_count(self.strings, "strings in arrays", _MAX_STRINGS)
+        data, at, last = self.data, self.at, min(len(self.data), _MAX_HEADER_BYTES) - _LENGTH.size
+        length_at = _LENGTH.unpack_from
+        while count and at <= last:
+            at += _LENGTH.size + length_at(data, at)[0]
+            count -= 1
+        return self.skip(at - self.at + count * _LENGTH.size)
+
     def value(self) -> Any:
-        """An array, which the config never needs, is stepped over and given as "an array"."""
         kind = self.scalar("I")
         if kind in _SCALARS:
             return self.scalar(_SCALARS[kind])
@@ -84,14 +122,11 @@ class _Cursor:
         if kind == _ARRAY:
             kind, count = self.scalar("I"), self.scalar("Q")
             if kind in _SCALARS:
-                self.skip(count * struct.calcsize(_SCALARS[kind]))
-                return "an array"
+                start = self.skip(count * struct.calcsize(_SCALARS[kind]))
+                return StoredArray(self.path, _SCALARS[kind], count, start, self.at)
             if kind == _STRING:
-                self.strings += count
-                _check_count(self.strings, "strings in arrays", _MAX_STRINGS)
-                for _ in range(count):
-                    self.skip(self.scalar("Q"))
-                return "an array"
+                start = self.skip_strings(count)
+                return StoredArray(self.path, None, count, start, self.at)
         raise ValueError(f"the header has a value of the unknown type {kind} at byte {self.at}")
 
 
@@ -101,7 +136,7 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
         if file.read(4) != b"GGUF":
             raise ValueError("this is not a GGUF file, or is truncated")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            metadata, table, start = _parse(_Cursor(data))
+            metadata, table, start = _parse(_Cursor(path, data))
     tensors = {}
     for name, shape, kind, offset in table:
         with naming(name):

@@ -31,6 +31,12 @@ class Settings:
     def section(self, key: str) -> "Settings":
         return Settings(f"{self.where}.{key}", self.values.get(key))
 
+    def refuse_other_than(self, harmless: dict[str, tuple[object, ...]]) -> None:
+        """For keys that would change the model in a way that cannot be followed."""
+        for key, allowed in harmless.items():
+            if (value := self.values.get(key)) is not None and value not in allowed:
+                raise ValueError(f"{key} in {self.where} is {value!r:.80}, which is not supported")
+
     def _first(
         self, keys: tuple[str, ...], types: tuple[type, ...], wanted: str, default: object
     ) -> Any:

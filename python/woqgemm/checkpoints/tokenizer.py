@@ -8,6 +8,7 @@ from typing import Any
 
 import transformers
 
+from woqgemm.checkpoints.gguf_tokenizer import build_tokenizer
 from woqgemm.checkpoints.source import Source
 
 _SIDE_FILES = (
@@ -54,7 +55,7 @@ def load_tokenizer(source: Source, config: Any) -> Any:
     if source.gguf_name is not None:
         path = source.find(source.gguf_name)
         assert path is not None
-        return transformers.AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
+        return build_tokenizer(path)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         copy_side_files(source, folder)

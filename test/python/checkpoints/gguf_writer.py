@@ -39,26 +39,68 @@ def _views(model):
         yield f"{name}.weight" if name.endswith("sinks") else name, view, shape
 
 
-def write(path, model, type_name, *, extra=None, **writer_options):
-    """Also replaces `model`'s weights with the package's own dequantization of what it wrote."""
+def write(path, model, type_name, *, extra=None, keys=None, edit=None, **writer_options):
+    """Also replaces `model`'s weights with the package's own dequantization of what it wrote.
+
+    `keys` sets metadata, or with None removes it; "{arch}" stands for the architecture. `edit`
+    may change the dict of each tensor's (data, type) before it is written.
+    """
     config = model.config
     architecture = ARCHITECTURES[config.model_type]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], **writer_options)
     _describe(writer, config)
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    tensors = {}
     for name, view, shape in _views(model):
         name = names.get_name(name, try_suffixes=(".weight", ".bias"))
         is_weight = len(shape) > 1 and name.endswith(".weight") and "gate_inp" not in name
         kind = gguf.GGMLQuantizationType[type_name if is_weight else "F32"]
-        data = gguf.quantize(view.reshape(shape).numpy().copy(), kind)
+        data = _encode(view.reshape(shape).numpy().copy(), kind, seed=len(tensors))
         view.copy_(torch.from_numpy(gguf.dequantize(data, kind).copy()).reshape(view.shape))
-        writer.add_tensor(name, data, raw_dtype=kind)
+        tensors[name] = data, kind
     for name, values in (extra or {}).items():
-        writer.add_tensor(name, np.asarray(values, dtype=np.float32))
+        tensors[name] = np.asarray(values, dtype=np.float32), gguf.GGMLQuantizationType.F32
+    if edit:
+        edit(tensors)
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    finish(writer, keys)
+
+
+def finish(writer, keys):
+    for key, value in (keys or {}).items():
+        key = key.format(arch=writer.arch)
+        writer.kv_data[0].pop(key, None)
+        if type(value) is int:
+            writer.add_uint32(key, value)
+        elif value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _encode(values, kind, seed):
+    try:
+        return gguf.quantize(values, kind)
+    except NotImplementedError:  # the package reads such a type, but cannot write it
+        return _random_blocks(values.shape, kind, seed)
+
+
+def _random_blocks(shape, kind, seed):
+    """Random bytes, kept where their values are of a weight's size."""
+    size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    rng = np.random.default_rng(seed)
+    pool = rng.integers(0, 256, (2000, block_bytes), dtype=np.uint8)
+    if kind.name == "NVFP4":
+        pool[:, :4] %= 32  # four small scales are too rare to come by chance
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(pool, kind)).max(-1)
+    pool = pool[(largest > 0.03) & (largest < 0.5)]
+    return pool[rng.integers(0, len(pool), (*shape[:-1], shape[-1] // size))].reshape(
+        *shape[:-1], -1
+    )
 
 
 def _describe(writer, config):
@@ -69,6 +111,7 @@ def _describe(writer, config):
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     rope = config.rope_parameters
     writer.add_rope_freq_base(rope["rope_theta"])
@@ -80,6 +123,10 @@ def _describe(writer, config):
     if hasattr(config, "num_experts_per_tok"):
         writer.add_expert_count(getattr(config, "num_local_experts", None) or config.num_experts)
         writer.add_expert_used_count(config.num_experts_per_tok)
+        width = getattr(config, "moe_intermediate_size", config.intermediate_size)
+        writer.add_expert_feed_forward_length(width)
+    if config.model_type == "qwen2_moe":
+        writer.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
     if config.model_type == "gpt_oss":
         writer.add_sliding_window(config.sliding_window)
     letters = [chr(33 + i) for i in range(config.vocab_size - 1)]

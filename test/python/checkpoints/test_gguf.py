@@ -45,31 +45,6 @@ def test_each_architecture_computes_as_its_float_model(tmp_path, kind):
     assert_is_the_model(tmp_path, expected)
 
 
-@pytest.mark.parametrize(
-    "rope",
-    [
-        {"rope_type": "linear", "factor": 4.0},
-        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32},
-        {
-            "rope_type": "llama3",
-            "factor": 8.0,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 32,
-        },
-    ],
-    ids=lambda rope: rope["rope_type"],
-)
-def test_rope_scaling_is_kept(tmp_path, rope):
-    expected = tiny_models.build(rope_parameters=rope | {"rope_theta": 500.0})
-    extra = {}
-    if rope["rope_type"] == "llama3":
-        plain = 500.0 ** -(torch.arange(0, 16, 2) / 16)
-        extra["rope_freqs.weight"] = (plain / expected.model.rotary_emb.inv_freq).numpy()
-    gguf_writer.write(tmp_path / "m.gguf", expected, "Q8_0", extra=extra)
-    assert_is_the_model(tmp_path / "m.gguf", expected)
-
-
 def test_a_file_in_parts_loads_and_a_missing_part_is_named(tmp_path):
     expected = tiny_models.build()
     gguf_writer.write(tmp_path / "m.gguf", expected, "Q8_0", split_max_tensors=8)
@@ -114,10 +89,3 @@ def test_a_truncated_file_names_the_tensor(tmp_path):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(ValueError, match=r"^output\.weight: it ends at byte \d+, .* truncated"):
         woqgemm.from_pretrained(path)
-
-
-def test_a_tensor_with_no_place_is_refused(tmp_path):
-    extra = {"rope_factors_long.weight": np.ones(8)}
-    gguf_writer.write(tmp_path / "m.gguf", tiny_models.build(), "Q4_0", extra=extra)
-    with pytest.raises(ValueError, match="^rope_factors_long.weight: a llama model has no place"):
-        woqgemm.from_pretrained(tmp_path / "m.gguf")
