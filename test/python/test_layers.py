@@ -11,7 +11,17 @@ CPP = ["include", "base", "plan", "host", "weight", "runtime", "decoder", "torch
 PYTHON = [
     *("codegen", "names", "errors", "json_files", "nibbles", "blocks", "schemas", "aten_int4"),
     *("gradients", "ops", "experts_op", "weights", "linear"),
-    *("measuring", "inductor", "models", "checkpoints", "integrations", "tuning", "bench", "cli"),
+    *(
+        "quantization",
+        "measuring",
+        "inductor",
+        "models",
+        "checkpoints",
+        "integrations",
+        "tuning",
+        "bench",
+        "cli",
+    ),
 ]
 
 

@@ -61,7 +61,7 @@ def rope_parameters(
         return values
 
     base: dict[str, Any] = {"rope_theta": theta}
-    rope = base | {"rope_type": "linear", "factor": factor}
+    rope: dict[str, Any] = base | {"rope_type": "linear", "factor": factor}
     if kind == "yarn":
         rope = base | _yarn(own, architecture, factor, original, gain)
         gain = rope["attention_factor"]
