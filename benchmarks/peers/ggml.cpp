@@ -5,6 +5,7 @@
 #include <ggml-cpp.h>
 #include <ggml-cpu.h>
 #include <ggml.h>
+#include <strings.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -64,7 +65,10 @@ std::string kernel_name(const Peer& peer) {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2")) {
     if (ggml_cpu_has_avx2() == 0) return "!ggml was built without AVX2";
-    if (plain && type != GGML_TYPE_Q8_0) return "!ggml did not repack the weight";
+    for (const ggml_type repacked :
+         {GGML_TYPE_Q4_0, GGML_TYPE_Q4_K, GGML_TYPE_IQ4_NL, GGML_TYPE_MXFP4}) {
+      if (plain && type == repacked) return "!ggml did not repack the weight";
+    }
   }
   if (__builtin_cpu_supports("avx512f") && ggml_cpu_has_avx512() == 0) {
     return "!ggml was built without AVX-512";
@@ -81,8 +85,10 @@ const char* peer_version() { return ggml_version(); }
 Peer* peer_create(const char* type, int64_t n, int64_t k, int64_t /*group_size*/, const void* codes,
                   const void* /*scales*/, const void* /*zeros*/, int copies) {
   ggml_log_set([](ggml_log_level, const char*, void*) {}, nullptr);
-  for (const ggml_type known : {GGML_TYPE_Q8_0, GGML_TYPE_Q4_0, GGML_TYPE_MXFP4}) {
-    if (std::string(type) != ggml_type_name(known)) continue;
+  for (int id = 0; id < GGML_TYPE_COUNT; ++id) {
+    const auto known = static_cast<ggml_type>(id);
+    const char* name = ggml_type_name(known);
+    if (name == nullptr || strcasecmp(type, name) != 0) continue;
     auto peer = std::make_unique<Peer>();
     peer->weight_context = make_context(copies);
     for (int i = 0; i < copies; ++i) {

@@ -1,5 +1,5 @@
-// oneDNN's matmul with weight decompression, or on bytes. `type` is int8, int4 (signed) or mxfp4;
-// `codes` is [n, k], and `scales` is [k / group_size, n], in fp32 or for mxfp4 in E8M0, as are
+// oneDNN's matmul with weight decompression, or on bytes. `type` is int8, int4 (signed), mxfp4 or
+// fp8; `codes` is [n, k], and `scales` is [k / group_size, n], in fp32 or for mxfp4 in E8M0, as are
 // `zeros` in int8.
 #include <cstdint>
 #include <cstring>
@@ -95,7 +95,7 @@ const char* peer_version() {
 Peer* peer_create(const char* type, int64_t n, int64_t k, int64_t group_size, const void* codes,
                   const void* scales, const void* zeros, int copies) try {
   const std::unordered_map<std::string, Type> types = {
-      {"int8", Type::s8}, {"int4", Type::s4}, {"mxfp4", Type::f4_e2m1}};
+      {"int8", Type::s8}, {"int4", Type::s4}, {"mxfp4", Type::f4_e2m1}, {"fp8", Type::f8_e4m3}};
   const Type code_type = types.at(type);
   auto peer = std::make_unique<Peer>();
   peer->n = n;

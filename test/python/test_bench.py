@@ -13,6 +13,7 @@ from woqgemm.bench import activations, field, ours, results
 from woqgemm.bench.contender import Rotation
 from woqgemm.bench.peers import ggml, onnxruntime, openvino
 from woqgemm.cli.main import main
+from woqgemm.codegen.formats import FORMATS
 from woqgemm.measuring import limits, timing
 from woqgemm.measuring.layer import Reference, random_layer, random_x
 from woqgemm.measuring.limits import copy_count
@@ -21,6 +22,7 @@ from woqgemm.names import DEFAULT_GROUP_SIZES
 
 QUICK = ["--budget", "0", "--min-rounds", "1", "--cold-mib", "0.02", "--threads", "1"]
 IN_PROCESS_PEERS = {"aten", "dense-bf16", "dense-fp32", "onnxruntime", "openvino", "openvino-int8"}
+BLOCK_FORMATS = [name for name, row in FORMATS.items() if row.block]
 BUILT_PEERS = Path(os.environ.get("WOQGEMM_PEERS_DIR", Path(__file__).parents[2] / ".deps/peers"))
 
 
@@ -35,16 +37,16 @@ def test_every_variant_and_format_is_checked_and_timed(tmp_path, capsys):
     threads = torch.get_num_threads()
     report = bench(
         tmp_path,
-        *("33x161", "-m", "3", "--format", "int8,int4,mxfp4,nf4", "--dtype", "fp32"),
+        *("33x161", "-m", "3", "--format", ",".join(FORMATS), "--dtype", "fp32"),
         *("--precision", "auto,int8", "--layout", "packed,kn", "--peers", "none"),
     )
-    assert [case.group_size for case in report.cases] == [None, 128, 32, 64]
+    assert [case.group_size for case in report.cases] == list(DEFAULT_GROUP_SIZES.values())
     for case in report.cases:
         errors = {result.name: result.error for result in case.results}
         assert list(errors) == ["woqgemm", "woqgemm/int8", "woqgemm/kn", "woqgemm/int8/kn"]
         assert errors["woqgemm"] < 1e-5 and errors["woqgemm/kn"] < 1e-5
         assert bool(case.limit(case.results[0])) == limits.PROBES_PATH.exists()
-    assert len(report.packing) == 4 and len(report.call_overhead) == 3
+    assert len(report.packing) == len(FORMATS) and len(report.call_overhead) == 3
     assert "against woqgemm" in capsys.readouterr().out
     assert torch.get_num_threads() == threads
 
@@ -72,13 +74,14 @@ def test_peers_apply_the_same_zeros(tmp_path):
 @pytest.mark.skipif(not (BUILT_PEERS / "libwoq_peer_onednn.so").exists(), reason="`make peers`")
 def test_the_built_peers_are_right_and_the_ceiling_is_no_peer(tmp_path):
     """In a process of its own, which can still choose its C++ library."""
-    command = [sys.executable, "-m", "woqgemm", "bench", "64x512", "-m", "4", *QUICK]
-    command += ["--peers", "ggml,onednn", "--peers-dir", BUILT_PEERS, "--format", "int8,int4"]
+    command = [sys.executable, "-m", "woqgemm", "bench", "61x480", "-m", "4", *QUICK]
+    command += ["--peers", "ggml,onednn", "--peers-dir", BUILT_PEERS]
+    command += ["--format", ",".join(["int8", "int4", *BLOCK_FORMATS])]
     subprocess.run([*command, "--json", tmp_path / "report.json"], check=True)
-    int8, int4 = results.load(tmp_path / "report.json").cases
+    int8, *others = results.load(tmp_path / "report.json").cases
     roles = {result.name: result.role for result in int8.results}
     assert (roles["ggml"], roles["onednn-int8"]) == ("peer", "ceiling")
-    assert "ggml" not in int4.absent and "onednn-int8" in int4.absent
+    assert all("ggml" not in case.absent and "onednn-int8" in case.absent for case in others)
 
 
 def test_each_yardstick_changes_one_thing(tmp_path, monkeypatch):
@@ -160,17 +163,18 @@ def test_a_run_that_covers_part_of_a_graph_is_right(peer):
         assert Reference(layer).error(x, call.result()) < 0.03
 
 
-@pytest.mark.parametrize(
-    ("format", "name"), [("int8", "Q8_0"), ("int4", "Q4_0"), ("mxfp4", "MXFP4")]
-)
-def test_ggml_blocks_hold_the_layer(format, name):
+@pytest.mark.parametrize(("format", "zeros"), [*ggml._TYPES, *((f, False) for f in BLOCK_FORMATS)])
+def test_ggml_gets_blocks_that_hold_the_layer(format, zeros):
     import gguf
 
-    layer = random_layer(format, DEFAULT_GROUP_SIZES[format], 8, 256)
-    decoded = gguf.dequantize(
-        ggml.blocks(layer).view(8, -1).numpy(), gguf.GGMLQuantizationType[name]
-    )
-    assert torch.equal(torch.from_numpy(decoded), layer.values(slice(None), torch.float32))
+    layer = random_layer(format, DEFAULT_GROUP_SIZES[format], 8, 512, zeros=zeros)
+    data = layer.codes if layer.row.block else ggml.blocks(layer).view(8, -1)
+    kind = gguf.GGMLQuantizationType[ggml._type_name(layer).upper()]
+    decoded = torch.from_numpy(gguf.dequantize(data.numpy(), kind))
+    if layer.row.block and layer.row.takes_scales:
+        decoded *= layer.scales
+    assert decoded.std() > 0
+    assert torch.equal(decoded, layer.values(slice(None), torch.float32))
 
 
 def test_tiling_keeps_captured_blocks_whole():

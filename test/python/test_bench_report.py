@@ -61,6 +61,14 @@ def test_each_precision_is_ranked_against_the_peers_of_its_error_class():
     assert "against ceiling (a ceiling) 1 0.10x" in text
 
 
+def test_a_coarser_peer_is_shown_but_not_ranked_where_there_is_no_other():
+    case = make_case()
+    del case.results[1:]
+    add(case, "ggml", "peer", 2e-2, 3e-3)
+    text = table.summary(make_report(case))
+    assert "1.50x ggml (coarser)" in text and "lead over" not in text
+
+
 def test_a_yardstick_gives_the_worst_time_of_its_own_variant():
     cases = [make_case(64, 1.1e-2), make_case(80, 1.3e-2)]
     for case in cases:

@@ -57,9 +57,7 @@ class Field:
         name, ours = variant_name(precision, layout, source), self._ours[layout]
         yield Entry(name, "ours", x, ours.bind(x, precision), self._reference, precision)
         changes = {}
-        layer = self.layer
-        is_plain = layer.format == "int8" and not layer.group_size and layer.zeros is None
-        if layout == "packed" and len(x) >= _MANY_ROWS and not is_plain:
+        if layout == "packed" and len(x) >= _MANY_ROWS and not self.layer.is_per_row_int8:
             changes["per-row int8"] = (*self._plain_int8, x, precision)
         if precision == "auto" and source != "random":
             changes["exact"] = (ours, self._reference, x, "exact")

@@ -99,9 +99,10 @@ class Case:
     def label(self) -> str:
         return f"{self.kind}, {self.where}, {thread_text(self.threads)}"
 
-    def best_peer(self, ours: Result) -> Result | None:
+    def best_peer(self, ours: Result, *, any_class: bool = False) -> Result | None:
         """The peer of its error class against which one of our results does worst."""
-        peers = [r for r in self.results if r.role == "peer" and r.error < ours.rivals_under]
+        bound = math.inf if any_class else ours.rivals_under
+        peers = [r for r in self.results if r.role == "peer" and r.error < bound]
         # One that was stopped early has few samples, and is far behind another.
         return min(peers, key=lambda p: (p.stopped_early, ours.speed_against(p)), default=None)
 

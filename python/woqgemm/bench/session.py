@@ -15,6 +15,7 @@ from woqgemm.bench.contender import torch_dtype
 from woqgemm.bench.field import Entry, Field
 from woqgemm.bench.results import Case, Report
 from woqgemm.bench.settings import Settings, Shape
+from woqgemm.codegen.formats import FORMATS
 from woqgemm.measuring.layer import random_layer, random_x
 from woqgemm.measuring.limits import Probes, last_cache_bytes
 from woqgemm.measuring.timing import Timer, Unavailable, interleave
@@ -27,7 +28,7 @@ def _require_memory(settings: Settings, cold_bytes: int) -> None:
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     # The layer, a yardstick, each layout and three for a peer; dense ones take 6 bytes a weight.
     holders = 2 + len(settings.layouts) + 3 * len(set(settings.peers) - {"dense"})
-    weight_bytes = holders * (1 if "int8" in settings.formats else 0.5)
+    weight_bytes = holders * max(FORMATS[name].bits for name in settings.formats) / 8
     weight_bytes += 6 * ("dense" in settings.peers)
     for shape in settings.shapes:
         rows = max(shape.ms) * (shape.n + shape.k) * 4

@@ -112,8 +112,9 @@ def _leads_by_shape(timed: list[tuple[Case, Result]]) -> list[str]:
     """The lead over the best peer, a row for each shape and a column for each M."""
     cells: dict[str, dict[int, str]] = defaultdict(dict)
     for case, result in timed:
-        if best := case.best_peer(result):
-            cells[f"{case.n}x{case.k}"][case.m] = f"{result.speed_against(best):.2f}x {best.name}"
+        if best := case.best_peer(result) or case.best_peer(result, any_class=True):
+            name = best.name + " (coarser)" * (best.error >= result.rivals_under)
+            cells[f"{case.n}x{case.k}"][case.m] = f"{result.speed_against(best):.2f}x {name}"
     ms = sorted({m for row in cells.values() for m in row})
     rows = [[shape, *(row.get(m, "-") for m in ms)] for shape, row in cells.items()]
     return grid([["lead", *(f"M={m}" for m in ms)], *rows]) if rows else []

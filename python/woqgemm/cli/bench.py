@@ -16,6 +16,7 @@ from typing import Any
 
 from woqgemm.bench import compare, results, settings, table
 from woqgemm.bench.model.request import SHAPES, Request
+from woqgemm.codegen.formats import FORMATS
 from woqgemm.names import DEFAULT_GROUP_SIZES, DTYPES, PRECISIONS
 
 
@@ -128,12 +129,15 @@ def _settings(args: argparse.Namespace, default_threads: int) -> settings.Settin
     if args.m:
         shapes = [replace(shape, ms=tuple(args.m)) for shape in shapes]
     formats = {name: DEFAULT_GROUP_SIZES[name] for name in args.format}
+    for name, row in ((name, FORMATS[name]) for name in formats):
+        if row.group_size and args.group_size not in (None, row.group_size):
+            raise ValueError(
+                f"{name} has groups of {row.group_size}: leave out --group-size, or time it apart"
+            )
+        if args.zeros and not row.takes_zeros:
+            raise ValueError(f"{name} has no zero points: leave out --zeros, or time it apart")
     if args.group_size is not None:
-        if "mxfp4" in formats and args.group_size != 32:
-            raise ValueError("mxfp4 has groups of 32: leave out --group-size, or time it apart")
         formats = dict.fromkeys(formats, args.group_size or None)
-    if args.zeros and (others := set(formats) - {"int8", "int4"}):
-        raise ValueError(f"{min(others)} has no zero points: leave out --zeros, or time it apart")
     return settings.Settings(
         shapes=list(dict.fromkeys(shapes)),
         formats=formats,

@@ -12,6 +12,7 @@ from woqgemm.bench.settings import Settings
 from woqgemm.measuring.layer import Layer
 from woqgemm.measuring.limits import copy_count
 from woqgemm.measuring.timing import Unavailable
+from woqgemm.nibbles import split_nibbles
 
 _INT4_GROUP_SIZES = (256, 128, 64, 32)
 
@@ -26,12 +27,12 @@ class Operands:
 
 
 def operands(layer: Layer) -> Operands:
-    if layer.format == "int8" and not layer.group_size and layer.zeros is None:
+    if layer.is_per_row_int8:
         # The vector kernel has no tail in K.
         layer = layer.padded(1, 16)
         scales = layer.scales.flatten().bfloat16()
         return Operands(layer, "int8pack_mm", torch._weight_int8pack_mm, layer.codes, scales)
-    if layer.format != "int4":
+    if layer.integer_bits != 4:
         raise Unavailable("it has only symmetric per-channel int8, and int4")
     group = next((g for g in _INT4_GROUP_SIZES if (layer.group_size or g) % g == 0), None)
     if group is None:
@@ -42,7 +43,7 @@ def operands(layer: Layer) -> Operands:
         layer,
         f"int4pack_mm group {group}",
         lambda x, codes, scales: torch._weight_int4pack_mm_for_cpu(x, codes, group, scales),
-        torch._convert_weight_to_int4pack_for_cpu(layer.nibbles().int(), 1),
+        torch._convert_weight_to_int4pack_for_cpu(split_nibbles(layer.codes).int(), 1),
         torch.stack((scales, offsets), dim=2).bfloat16().contiguous(),
     )
 

@@ -60,7 +60,7 @@ class Inductor:
     def __init__(self, layer: Layer, cold_bytes: int) -> None:
         self._operands = o = aten.operands(layer)
         self._isa = str(cpu_vec_isa.pick_vec_isa())
-        if layer.format == "int4" and "avx512" not in self._isa:
+        if layer.integer_bits == 4 and "avx512" not in self._isa:
             raise Unavailable("its int4 template needs AVX-512")
         self._copies = copy_count(o.codes.nbytes + o.scales.nbytes, cold_bytes)
         self._modules: dict[str, tuple[Any, dict[str, list[Tensor]]]] = {}

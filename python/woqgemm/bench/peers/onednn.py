@@ -14,22 +14,23 @@ from woqgemm.bench.settings import Settings
 from woqgemm.measuring.layer import FLOAT_TOLERANCE, Layer
 from woqgemm.measuring.timing import Unavailable
 
+_CODES = ("int8", "int4", "mxfp4", "fp8")
 _CEILING_TOLERANCE = 0.5
 
 
 def _make(library: ctypes.CDLL, dtype: str, layer: Layer, cold_bytes: int) -> ShimPeer:
-    if layer.format == "nf4":
-        raise Unavailable("it has no NF4")
-    multiple = 1 if layer.format == "int8" else 2
+    if layer.row.block or layer.row.code.name not in _CODES:
+        raise Unavailable(f"it has no {layer.format}")
+    multiple = layer.row.slice_unit
     layer = layer.padded(multiple, layer.group_size or multiple)
-    scales = layer.scales if layer.format == "mxfp4" else layer.scales.float()
+    scales = layer.scales if layer.row.e8m0_scales else layer.scales.float()
     zeros = layer.zeros
     if zeros is not None:
-        zeros = (zeros - layer.unsigned_codes()[1]).view(torch.int8).T
+        zeros = (zeros - layer.middle).view(torch.int8).T
     return ShimPeer(
         library,
         layer,
-        layer.format,
+        layer.row.code.name,
         layer.signed_codes(),
         scales.T,
         zeros,
@@ -43,7 +44,7 @@ class Ceiling:
     """x is in bytes already, with one scale a row, so nothing but the multiplier is timed."""
 
     def __init__(self, library: ctypes.CDLL, layer: Layer, cold_bytes: int) -> None:
-        if layer.format != "int8" or layer.group_size or layer.zeros is not None:
+        if not layer.is_per_row_int8:
             raise Unavailable("it is the ceiling of symmetric per-channel int8")
         self._peer = _make(library, "uint8", layer, cold_bytes)
         self._sums = layer.codes.sum(1, dtype=torch.int32) * layer.scales.flatten()

@@ -39,8 +39,8 @@ def _external(name: str, array: Any) -> Any:
 
 class OnnxRuntime:
     def __init__(self, layer: Layer, cold_bytes: int) -> None:
-        if layer.format not in ("int8", "int4"):
-            raise Unavailable("it has only integer weights")
+        if layer.integer_bits not in (4, 8):
+            raise Unavailable("it has only int8 and int4")
         self._block = next(b for b in _BLOCK_SIZES if (layer.group_size or b) % b == 0)
         if layer.group_size is None:  # a short last block takes as long as a whole one
             self._block = min(
@@ -50,12 +50,12 @@ class OnnxRuntime:
         whole = layer.padded(1, self._block)
         blocks = whole.k // self._block
         self._arrays = {
-            "codes": whole.unsigned_codes()[0].reshape(layer.n, blocks, -1).numpy(),
+            "codes": whole.unsigned_codes().reshape(layer.n, blocks, -1).numpy(),
             "scales": whole.by_block(whole.scales, self._block).float().contiguous().numpy(),
         }
         if whole.zeros is not None:
             zeros = whole.by_block(whole.zeros, self._block)
-            zeros = zeros if layer.format == "int8" else join_nibbles(zeros)
+            zeros = zeros if layer.integer_bits == 8 else join_nibbles(zeros)
             self._arrays["zeros"] = zeros.contiguous().numpy()
         self._nodes = Nodes(layer.n, sum(a.nbytes for a in self._arrays.values()), cold_bytes)
         self._constants = {
@@ -68,7 +68,7 @@ class OnnxRuntime:
     def _model(self) -> bytes:
         layer, copies = self._layer, range(len(self._nodes.orders))
         attributes = {"K": layer.k, "N": layer.n, "block_size": self._block, "accuracy_level": 4}
-        attributes["bits"] = 8 if layer.format == "int8" else 4
+        attributes["bits"] = layer.row.bits
         nodes = [
             helper.make_node(
                 "MatMulNBits",

@@ -21,7 +21,7 @@ sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
 import openvino as ov  # noqa: E402
 from openvino import opset13 as op  # noqa: E402
 
-_CODE_TYPES = {"int8": "i8", "int4": "i4", "mxfp4": "f4e2m1", "nf4": "nf4"}
+_CODE_TYPES = {"int8": "i8", "int4": "i4", "mxfp4": "f4e2m1", "nf4": "nf4", "fp8": "f8e4m3"}
 _X_TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 # How many values of x share a scale. Larger is faster, but it must divide the weight's groups.
 _X_GROUPS = (256, 128, 64, 32, 16)
@@ -45,9 +45,9 @@ def _weight(layer: Layer, order: Tensor) -> Any:
     if layer.group_size:
         shape = [layer.n, layer.k // layer.group_size, layer.group_size]
     # Signed codes need no zero point, which makes them up to a fifth faster.
-    codes, code_type = layer.signed_codes(), _CODE_TYPES[layer.format]
+    codes, code_type = layer.signed_codes(), _CODE_TYPES[layer.row.code.name]
     if layer.zeros is not None:
-        codes, code_type = layer.unsigned_codes()[0], code_type.replace("i", "u")
+        codes, code_type = layer.unsigned_codes(), code_type.replace("i", "u")
     weight = op.convert(_constant(codes[order], code_type, shape), ov.Type.f16)
     groups = [*shape[:-1], 1]
     if layer.zeros is not None:
@@ -65,7 +65,7 @@ def _weight(layer: Layer, order: Tensor) -> Any:
 
 class OpenVino:
     def __init__(self, core: Any, rounds_x: bool, layer: Layer, cold_bytes: int) -> None:
-        if layer.format not in _CODE_TYPES:
+        if layer.row.block or layer.row.code.name not in _CODE_TYPES:
             raise Unavailable(f"it has no {layer.format}")
         self._core = core
         self._layer = layer = layer.padded(1, layer.group_size or 32)
