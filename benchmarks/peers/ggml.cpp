@@ -1,5 +1,6 @@
-// ggml's mul_mat, with weights placed as llama.cpp places them. `type` is a ggml type name, `codes`
-// holds rows of its blocks (scales included), and x is fp32.
+// ggml's mul_mat, with weights placed as llama.cpp places them. `type` is a ggml type name, after
+// "plain " for weights that are not to be repacked. `codes` holds rows of its blocks (scales
+// included), and x is fp32.
 #include <ggml-alloc.h>
 #include <ggml-backend.h>
 #include <ggml-cpp.h>
@@ -11,6 +12,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "peer.h"
@@ -24,6 +26,7 @@ struct Peer {
   ggml_cgraph* graph = nullptr;
   ggml_cplan plan{};
   std::vector<uint8_t> scratch;
+  bool may_repack = true;
   size_t next = 0;
   std::string kernel;
 };
@@ -62,12 +65,17 @@ std::string kernel_name(const Peer& peer) {
   const ggml_type type = peer.weights.front()->type;
   const bool plain =
       ggml_backend_buffer_get_type(peer.buffer.get()) == ggml_backend_cpu_buffer_type();
+  const int64_t* sizes = peer.weights.front()->ne;
+  if (!peer.may_repack &&
+      best_buffer_type(type, sizes[1], sizes[0]) == ggml_backend_cpu_buffer_type()) {
+    return "!this type is never repacked here, so `ggml` is plain";
+  }
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2")) {
     if (ggml_cpu_has_avx2() == 0) return "!ggml was built without AVX2";
     for (const ggml_type repacked :
          {GGML_TYPE_Q4_0, GGML_TYPE_Q4_K, GGML_TYPE_IQ4_NL, GGML_TYPE_MXFP4}) {
-      if (plain && type == repacked) return "!ggml did not repack the weight";
+      if (plain && peer.may_repack && type == repacked) return "!ggml did not repack the weight";
     }
   }
   if (__builtin_cpu_supports("avx512f") && ggml_cpu_has_avx512() == 0) {
@@ -85,6 +93,9 @@ const char* peer_version() { return ggml_version(); }
 Peer* peer_create(const char* type, int64_t n, int64_t k, int64_t /*group_size*/, const void* codes,
                   const void* /*scales*/, const void* /*zeros*/, int copies) {
   ggml_log_set([](ggml_log_level, const char*, void*) {}, nullptr);
+  const std::string_view prefix = "plain ";
+  const bool may_repack = std::string_view(type).rfind(prefix, 0) != 0;
+  if (!may_repack) type += prefix.size();
   for (int id = 0; id < GGML_TYPE_COUNT; ++id) {
     const auto known = static_cast<ggml_type>(id);
     const char* name = ggml_type_name(known);
@@ -94,8 +105,9 @@ Peer* peer_create(const char* type, int64_t n, int64_t k, int64_t /*group_size*/
     for (int i = 0; i < copies; ++i) {
       peer->weights.push_back(ggml_new_tensor_2d(peer->weight_context.get(), known, k, n));
     }
-    peer->buffer.reset(ggml_backend_alloc_ctx_tensors_from_buft(peer->weight_context.get(),
-                                                                best_buffer_type(known, n, k)));
+    peer->may_repack = may_repack;
+    auto* place = may_repack ? best_buffer_type(known, n, k) : ggml_backend_cpu_buffer_type();
+    peer->buffer.reset(ggml_backend_alloc_ctx_tensors_from_buft(peer->weight_context.get(), place));
     if (!peer->buffer) return nullptr;
     ggml_backend_buffer_set_usage(peer->buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
     for (ggml_tensor* w : peer->weights) ggml_backend_tensor_set(w, codes, 0, ggml_nbytes(w));

@@ -13,6 +13,7 @@ from woqgemm.bench import activations, field, ours, results
 from woqgemm.bench.contender import Rotation
 from woqgemm.bench.peers import ggml, onnxruntime, openvino
 from woqgemm.cli.main import main
+from woqgemm.codegen.engines import ENGINES
 from woqgemm.codegen.formats import FORMATS
 from woqgemm.measuring import limits, timing
 from woqgemm.measuring.layer import Reference, random_layer, random_x
@@ -23,6 +24,7 @@ from woqgemm.names import DEFAULT_GROUP_SIZES
 QUICK = ["--budget", "0", "--min-rounds", "1", "--cold-mib", "0.02", "--threads", "1"]
 IN_PROCESS_PEERS = {"aten", "dense-bf16", "dense-fp32", "onnxruntime", "openvino", "openvino-int8"}
 BLOCK_FORMATS = [name for name, row in FORMATS.items() if row.block]
+RUNNABLE = [name for name in FORMATS if any(engine.takes(name) for engine in ENGINES)]
 BUILT_PEERS = Path(os.environ.get("WOQGEMM_PEERS_DIR", Path(__file__).parents[2] / ".deps/peers"))
 
 
@@ -37,16 +39,16 @@ def test_every_variant_and_format_is_checked_and_timed(tmp_path, capsys):
     threads = torch.get_num_threads()
     report = bench(
         tmp_path,
-        *("33x161", "-m", "3", "--format", ",".join(FORMATS), "--dtype", "fp32"),
+        *("33x161", "-m", "3", "--format", ",".join(RUNNABLE), "--dtype", "fp32"),
         *("--precision", "auto,int8", "--layout", "packed,kn", "--peers", "none"),
     )
-    assert [case.group_size for case in report.cases] == list(DEFAULT_GROUP_SIZES.values())
+    assert [case.group_size for case in report.cases] == [DEFAULT_GROUP_SIZES[f] for f in RUNNABLE]
     for case in report.cases:
         errors = {result.name: result.error for result in case.results}
         assert list(errors) == ["woqgemm", "woqgemm/int8", "woqgemm/kn", "woqgemm/int8/kn"]
         assert errors["woqgemm"] < 1e-5 and errors["woqgemm/kn"] < 1e-5
         assert bool(case.limit(case.results[0])) == limits.PROBES_PATH.exists()
-    assert len(report.packing) == len(FORMATS) and len(report.call_overhead) == 3
+    assert len(report.packing) == len(RUNNABLE) and len(report.call_overhead) == 3
     assert "against woqgemm" in capsys.readouterr().out
     assert torch.get_num_threads() == threads
 
@@ -76,11 +78,16 @@ def test_the_built_peers_are_right_and_the_ceiling_is_no_peer(tmp_path):
     """In a process of its own, which can still choose its C++ library."""
     command = [sys.executable, "-m", "woqgemm", "bench", "61x480", "-m", "4", *QUICK]
     command += ["--peers", "ggml,onednn", "--peers-dir", BUILT_PEERS]
-    command += ["--format", ",".join(["int8", "int4", *BLOCK_FORMATS])]
+    command += [
+        "--format",
+        ",".join(["int8", "int4", *(f for f in BLOCK_FORMATS if f in RUNNABLE)]),
+    ]
     subprocess.run([*command, "--json", tmp_path / "report.json"], check=True)
     int8, *others = results.load(tmp_path / "report.json").cases
     roles = {result.name: result.role for result in int8.results}
     assert (roles["ggml"], roles["onednn-int8"]) == ("peer", "ceiling")
+    kernels = {r.kernel for case in others for r in case.results if r.name == "ggml-plain"}
+    assert {"q4_0 in CPU", "q4_K in CPU"} <= kernels
     assert all("ggml" not in case.absent and "onednn-int8" in case.absent for case in others)
 
 
@@ -134,6 +141,17 @@ def test_a_wrong_result_fails_the_run_and_gets_no_time(tmp_path, monkeypatch, ca
     (case,) = bench(tmp_path, "16x64", "-m", "1", "--peers", "none", status=1).cases
     assert list(case.wrong) == ["woqgemm"] and not case.results
     assert "WRONG woqgemm" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_layer_has_the_values_of_its_weight_also_when_padded(format):
+    layer = random_layer(
+        format, DEFAULT_GROUP_SIZES[format], 5, 301, zeros=FORMATS[format].takes_zeros
+    )
+    values = layer.values(slice(None), torch.float32)
+    assert values.std() > 0
+    torch.testing.assert_close(values, layer.weight().dequantize(), rtol=1e-6, atol=1e-8)
+    assert torch.equal(layer.padded(8, 256).values(slice(5), torch.float32)[:, :301], values)
 
 
 def test_the_reference_sees_the_last_row_and_column():

@@ -26,6 +26,7 @@ _PEER_STYLES = {
     "openvino-int8": ("#44aa99", "<"),
     "openvino": ("#117733", ">"),
     "onednn-int8": ("black", "1"),
+    "ggml-plain": ("#999933", "2"),
     "ggml": ("#009e73", "^"),
     "onednn-fp32": ("#56b4e9", "D"),
     "onednn": ("#332288", "d"),

@@ -53,14 +53,14 @@ def _type_name(layer: Layer) -> str:
 
 
 class Ggml:
-    def __init__(self, library: ctypes.CDLL, layer: Layer, cold_bytes: int) -> None:
+    def __init__(self, library: ctypes.CDLL, repack: bool, layer: Layer, cold_bytes: int) -> None:
         name, block = _type_name(layer), layer.row.block
         layer = layer.padded(_REPACKED_ROWS, block.size if block else _BLOCK)
         data = layer.codes if block else blocks(layer)
         self._peer = ShimPeer(
             library,
             layer,
-            name,
+            name if repack else f"plain {name}",
             data,
             dtype="fp32",
             tolerance=INT8_TOLERANCE,
@@ -76,4 +76,8 @@ class Ggml:
 
 def load(settings: Settings) -> tuple[str, Makers]:
     library = open_shim(settings.peers_dir, "ggml")
-    return library.peer_version().decode(), {"ggml": partial(Ggml, library)}
+    # With many rows, its kernels for plain K-quants can be the faster ones.
+    return library.peer_version().decode(), {
+        "ggml": partial(Ggml, library, True),
+        "ggml-plain": partial(Ggml, library, False),
+    }

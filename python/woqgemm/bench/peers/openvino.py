@@ -12,7 +12,7 @@ from woqgemm.bench.contender import Call, fit
 from woqgemm.bench.peers import Makers
 from woqgemm.bench.peers.graph import Nodes
 from woqgemm.bench.settings import Settings
-from woqgemm.measuring.layer import FLOAT_TOLERANCE, INT8_TOLERANCE, Layer
+from woqgemm.measuring.layer import FLOAT_TOLERANCE, INT8_TOLERANCE, Layer, ceil_div
 from woqgemm.measuring.timing import Unavailable
 
 # Importing OpenVINO's model converter reports to a server. The runtime loads without it.
@@ -23,8 +23,8 @@ from openvino import opset13 as op  # noqa: E402
 
 _CODE_TYPES = {"int8": "i8", "int4": "i4", "mxfp4": "f4e2m1", "nf4": "nf4", "fp8": "f8e4m3"}
 _X_TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
-# How many values of x share a scale. Larger is faster, but it must divide the weight's groups.
-_X_GROUPS = (256, 128, 64, 32, 16)
+# How many values of x may share a scale, and about the relative time for a weight at each.
+_X_GROUP_COSTS = {256: 1.0, 128: 1.06, 64: 1.19, 32: 1.3, 16: 1.6}
 
 
 def _view(tensor: Tensor, element_type: str, shape: list[int]) -> Any:
@@ -68,12 +68,13 @@ class OpenVino:
         if layer.row.block or layer.row.code.name not in _CODE_TYPES:
             raise Unavailable(f"it has no {layer.format}")
         self._core = core
-        self._layer = layer = layer.padded(1, layer.group_size or 32)
         self._x_group, self._x_type = 0, "f32"
         if rounds_x:
-            self._x_group = next(g for g in _X_GROUPS if (layer.group_size or layer.k) % g == 0)
+            groups = (g for g in _X_GROUP_COSTS if (layer.group_size or g) % g == 0)
+            self._x_group = min(groups, key=lambda g: ceil_div(layer.k, g) * g * _X_GROUP_COSTS[g])
         elif core.get_property("CPU", "INFERENCE_PRECISION_HINT") == ov.Type.bf16:
             self._x_type = "bf16"
+        self._layer = layer = layer.padded(1, layer.group_size or self._x_group or 32)
         self._nodes = Nodes(layer.n, layer.nbytes, cold_bytes)
         self._threads = 0
 
@@ -117,7 +118,7 @@ class OpenVino:
             if kind in ("Input", "Const", "Output"):
                 continue
             if kind != "FullyConnected" or node.get_input_element_type(1).bitwidth > 8:
-                raise Unavailable(f"it did not keep the weight compressed: its graph has a {kind}")
+                raise Unavailable("it did not keep the weight compressed")
             if not kernel.startswith("brgemm"):
                 raise Unavailable(f"only its kernel {kernel} serves this call")
             kernels.add(kernel)
