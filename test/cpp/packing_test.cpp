@@ -18,8 +18,9 @@ Bytes bytes_of_packed(const PackedWeight& packed) {
 
 TEST(Packing, GivesBackWhatWentIn) {
   Random random(1);
-  for (int trial = 0; trial < 500; ++trial) {
+  for (int trial = 0; trial < 800; ++trial) {
     Spec spec = draw_spec(random, 20000);
+    spec.weight = draw_weight(random, static_cast<Format>(trial % kFormatCount), spec.k);
     spec.m = 0;
     const Call call(spec);
     const Tensor bytes = pack_guarded(call.weight, {}, spec.threads);
@@ -146,8 +147,14 @@ TEST(DamagedBuffers, WithARightChecksumTheyAreRefusedOrReadWithinBounds) {
   Random random(1);
   int accepted = 0;
   constexpr int kTrials = 10000;
+  std::vector<Bytes> sound;
+  for (const Format format : kAllFormats) sound.push_back(golden_bytes(format));
+  while (sound.size() < 64) {
+    const Weight weight(draw_spec(random, 20000).weight, 18, 41, random);
+    sound.push_back(bytes_of_packed(pack(weight.view(), 1)));
+  }
   for (int trial = 0; trial < kTrials; ++trial) {
-    Bytes bytes = bytes_of_packed(pack(golden_call(random.pick(kAllFormats)).weight.view(), 1));
+    Bytes bytes = random.pick(sound);
     do {
       const int64_t end = random.one_in(3) ? static_cast<int64_t>(bytes.size()) : kTagBytes - 8;
       const int64_t at = random.between(8, end - 1);

@@ -34,9 +34,33 @@ void draw_scales(Tensor& scales, Scales kind, Random& random) {
   }
 }
 
+// Random bytes, but for halves and E4M3s that are finite, and that give scales as draw_scales does.
+void draw_blocks(Tensor& codes, const FormatFacts& facts, Scales kind, Random& random) {
+  const int64_t blocks = codes.cols() / facts.block_bytes;
+  if (codes.rows() == 0 || blocks == 0) return;
+  const auto set_half = [&](int64_t n, int64_t at, double value) {
+    const int bits = encode_fp16(round_to(DType::kFloat16, value));
+    codes.set(n, at, bits & 255);
+    codes.set(n, at + 1, bits >> 8);
+  };
+  Tensor scales(DType::kFloat32, codes.rows(), blocks);
+  draw_scales(scales, kind, random);
+  const double unit = power_of_two(-facts.sub_scale_bits);
+  for (int64_t n = 0; n < codes.rows(); ++n) {
+    for (int64_t block = 0, at = 0; block < blocks; ++block, at += facts.block_bytes) {
+      if (facts.offset_at >= 0) set_half(n, at + facts.offset_at, 0.1 * unit * random.bell());
+      if (facts.scale_at >= 0) set_half(n, at + facts.scale_at, unit * scales.get(n, block));
+      for (int g = 0; facts.scale_at < 0 && g < facts.block_size / facts.group_size; ++g) {
+        codes.set(n, at + g, static_cast<double>(random.between(0, 126)));
+      }
+    }
+  }
+}
+
 void draw_zeros(Tensor& zeros, Zeros kind, Format format, Random& random) {
   const double low = format == Format::kInt8 ? -128 : 0;
-  const double high = format == Format::kInt8 ? 128 : 17;  // GPTQ's reach 16
+  const double high =
+      format == Format::kInt8 ? 128 : (1 << facts_of(format).bits) + 1;  // as GPTQ's
   zeros.generate([&](int64_t, int64_t) {
     if (kind == Zeros::kFarOut) return std::floor(random.uniform(-1000, 1000));
     const double zero = random.uniform(low, high);
@@ -135,14 +159,24 @@ std::string to_string(const Spec& spec) {
 
 Weight::Weight(const WeightSpec& spec, int64_t n, int64_t k, Random& random)
     : format(spec.format), group_size(spec.group_size), in_features(k) {
+  const FormatFacts& facts = facts_of(format);
   const bool mxfp4 = format == Format::kMxfp4;
-  const int64_t members = mxfp4 ? 32 : group_size;
+  const int64_t members = facts.group_size != 0 ? facts.group_size : group_size;
   const int64_t groups = members == 0 ? 1 : (k + members - 1) / members;
 
-  // The spare nibble of an odd K is random too: nothing may depend on it.
-  codes = format == Format::kInt8 ? Tensor(DType::kInt8, n, k, spec.codes)
-                                  : Tensor(DType::kUInt8, n, (k + 1) / 2, spec.codes);
-  codes.generate([&](int64_t, int64_t) { return static_cast<double>(random.between(0, 255)); });
+  // The spare bits past K are random too: nothing may depend on them.
+  codes = Tensor(format == Format::kInt8 ? DType::kInt8 : DType::kUInt8, n, facts.code_bytes(k),
+                 spec.codes);
+  codes.generate([&](int64_t, int64_t) {
+    const int64_t byte = random.between(0, 255);
+    return static_cast<double>(format == Format::kFp8 && byte % 128 == 127 ? 0 : byte);  // no NaN
+  });
+  if (facts.block_size != 0) {
+    draw_blocks(codes, facts, spec.scale_values, random);
+    if (facts.scale_at < 0) scales = make_parameter(spec.scales, n, 1);
+    draw_scales(scales, spec.scale_values, random);
+    return;
+  }
 
   ParameterSpec scales_spec = spec.scales;
   if (mxfp4) scales_spec.dtype = DType::kUInt8;

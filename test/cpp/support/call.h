@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <string>
 
+#include "support/formats.h"
 #include "support/random.h"
 #include "support/tensor.h"
 
@@ -26,6 +27,7 @@ enum class Zeros : uint8_t { kLikeCodes, kFractional, kFarOut };
 // kUneven leaves groups short or empty, where K allows it.
 enum class GroupIndex : uint8_t { kAbsent, kInOrder, kShuffled, kUneven };
 
+// A format of blocks ignores what it cannot have.
 struct WeightSpec {
   Format format = Format::kInt8;
   int64_t group_size = 0;

@@ -1,6 +1,9 @@
 #include "support/draw.h"
 
 #include <algorithm>
+#include <iterator>
+
+#include "tables.h"
 
 namespace woq::test {
 namespace {
@@ -22,6 +25,16 @@ ParameterSpec draw_parameter(Random& random, DType dtype) {
   return {extent, dtype, draw_placement(random, false)};
 }
 
+// The first four take the most kinds of parameters, so they get half of the cases.
+Format draw_format(Random& random) {
+  static_assert(std::size(kFormats) == kFormatCount);
+  for (;;) {
+    const auto format = static_cast<Format>(random.one_in(2) ? random.between(0, 3)
+                                                             : random.between(4, kFormatCount - 1));
+    if (kEngines[0].takes(format)) return format;
+  }
+}
+
 }  // namespace
 
 Placement draw_placement(Random& random, bool writable) {
@@ -39,16 +52,18 @@ Placement draw_placement(Random& random, bool writable) {
 }
 
 WeightSpec draw_weight(Random& random, Format format, int64_t k) {
+  const FormatFacts& facts = facts_of(format);
   WeightSpec spec;
   spec.format = format;
   spec.codes = draw_placement(random, false);
-  spec.group_size = format == Format::kMxfp4
-                        ? random.pick({0, 32})
+  spec.group_size = facts.group_size != 0
+                        ? random.pick({0, facts.group_size})
                         : random.pick({0, 0, 0, 16, 32, 32, 48, 64, 96, 128, 128, 256, 384});
   spec.scales = draw_parameter(random, random.pick(kFloats));
   spec.scale_values = random.pick({Scales::kAny, Scales::kPowersOfTwo});
   if (random.one_in(40)) spec.scale_values = Scales::kOneNan;
-  if ((format == Format::kInt8 || format == Format::kInt4) && random.one_in(2)) {
+  if (facts.block_size != 0) return spec;
+  if (facts.takes_zeros && random.one_in(2)) {
     const DType dtype = random.one_in(2) ? random.pick(kFloats) : random.pick(kIntegers);
     spec.zeros = draw_parameter(random, dtype);
     if (random.one_in(3)) spec.zero_values = random.pick({Zeros::kFractional, Zeros::kFarOut});
@@ -72,7 +87,7 @@ Spec draw_spec(Random& random, int64_t size_limit) {
   } while (std::max<int64_t>(spec.m, 1) * std::max<int64_t>(spec.n, 1) *
                std::max<int64_t>(spec.k, 1) >
            size_limit);
-  spec.weight = draw_weight(random, random.pick(kAllFormats), spec.k);
+  spec.weight = draw_weight(random, draw_format(random), spec.k);
   spec.packed = random.one_in(2);
   spec.mxfp4_x = random.one_in(spec.weight.format == Format::kMxfp4 ? 5 : 40);
   spec.x_values = random.one_in(2)

@@ -26,11 +26,6 @@ inline const char* label(DType dtype) {
   return kNames[static_cast<int>(dtype)];
 }
 
-inline const char* label(Format format) {
-  constexpr const char* kNames[] = {"int8", "int4", "mxfp4", "nf4"};
-  return kNames[static_cast<int>(format)];
-}
-
 inline const char* label(Precision precision) {
   constexpr const char* kNames[] = {"auto", "exact", "int16", "int8"};
   return kNames[static_cast<int>(precision)];

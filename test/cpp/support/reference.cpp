@@ -8,34 +8,6 @@
 namespace woq::test {
 namespace {
 
-// OCP Microscaling Formats 1.0: a sign, two bits of exponent and one of fraction.
-constexpr double kE2m1[16] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
-
-// Dettmers et al., QLoRA (2023), appendix E.
-constexpr double kNf4[16] = {-1.0,
-                             -0.6961928009986877,
-                             -0.5250730514526367,
-                             -0.39491748809814453,
-                             -0.28444138169288635,
-                             -0.18477343022823334,
-                             -0.09105003625154495,
-                             0.0,
-                             0.07958029955625534,
-                             0.16093020141124725,
-                             0.24611230194568634,
-                             0.33791524171829224,
-                             0.44070982933044434,
-                             0.5626170039176941,
-                             0.7229568362236023,
-                             1.0};
-
-double code_value(const Weight& weight, int64_t n, int64_t k) {
-  if (weight.format == Format::kInt8) return weight.codes.get(n, k);
-  const int code = (static_cast<int>(weight.codes.get(n, k / 2)) >> (4 * (k % 2))) & 15;
-  if (weight.format == Format::kMxfp4) return kE2m1[code];
-  return weight.format == Format::kNf4 ? kNf4[code] : code;
-}
-
 double parameter(const Tensor& tensor, int64_t n, int64_t group, double otherwise) {
   if (!tensor.present()) return otherwise;
   return tensor.get(tensor.rows() == 1 ? 0 : n, tensor.cols() == 1 ? 0 : group);
@@ -43,22 +15,39 @@ double parameter(const Tensor& tensor, int64_t n, int64_t group, double otherwis
 
 struct Group {
   Group(const Weight& weight, int64_t n, int64_t group)
-      : scale(parameter(weight.scales, n, group, kNan)),
-        zero(parameter(weight.zeros, n, group, weight.format == Format::kInt4 ? 8 : 0)),
+      : scale(parameter(weight.scales, n, group, 1)),
+        zero(parameter(weight.zeros, n, group, facts_of(weight.format).zero)),
         offset(parameter(weight.offsets, n, group, 0)) {
+    const FormatFacts& facts = facts_of(weight.format);
     if (weight.format == Format::kMxfp4) {
       scale = scale == 255 ? kNan : power_of_two(static_cast<int>(scale) - 127);
     }
+    if (facts.block_size != 0) {
+      const BlockGroup held = block_group(weight.format, weight.codes, n, group * facts.group_size);
+      scale *= held.scale;
+      offset = held.offset;
+    }
+    if (facts.offset_at >= 0) middle = 1 << (facts.bits - 1);
     whole = zero == std::floor(zero);
-    plain = whole && offset == 0 && weight.format != Format::kNf4 &&
+    plain = whole && offset == 0 && middle == 0 && weight.format != Format::kNf4 &&
             scale == round_to_digits(scale, 1, 127);
+  }
+
+  // What rounding errors are relative to.
+  double size(double centred) const {
+    const auto from = [&](double origin) {
+      return (std::fabs(centred - origin) + (whole ? 0 : 1)) * std::fabs(scale) +
+             std::fabs(offset + origin * scale);
+    };
+    return middle == 0 ? from(0) : std::max(from(0), from(middle));
   }
 
   double scale;
   double zero;
   double offset;
-  bool whole;  // the zero point is
-  bool plain;  // a short integer times a power of two
+  double middle = 0;  // blocks with offsets may count their codes from here
+  bool whole;         // the zero point is
+  bool plain;         // a short integer times a power of two
 };
 
 // What a precision may do, from docs/numerics.md. u is half a unit in the last place.
@@ -143,7 +132,7 @@ ReferenceWeight::ReferenceWeight(const Weight& weight)
       sizes(values.size()),
       inexact_sizes(values.size()) {
   const int64_t depth = weight.in_features;
-  int64_t members = weight.format == Format::kMxfp4 ? 32 : weight.group_size;
+  int64_t members = std::max<int64_t>(facts_of(weight.format).group_size, weight.group_size);
   if (members == 0) members = depth;
   std::vector<int64_t> group_of(depth);
   for (int64_t k = 0; k < depth; ++k) {
@@ -156,11 +145,10 @@ ReferenceWeight::ReferenceWeight(const Weight& weight)
     for (int64_t g = 0; g * members < depth; ++g) groups.emplace_back(weight, n, g);
     for (int64_t k = 0; k < depth; ++k) {
       const Group& group = groups[group_of[k]];
-      const double centred = code_value(weight, n, k) - group.zero;
+      const double centred = code_value(weight.format, weight.codes, n, k) - group.zero;
       const int64_t i = n * depth + k;
       values[i] = centred * group.scale + group.offset;
-      sizes[i] = (std::fabs(centred) + (group.whole ? 0 : 1)) * std::fabs(group.scale) +
-                 std::fabs(group.offset);
+      sizes[i] = group.size(centred);
       inexact_sizes[i] = group.plain && std::fabs(centred) <= 256 ? 0 : sizes[i];
     }
   }
@@ -181,7 +169,8 @@ Reference::Reference(const Call& call) {
   for (int64_t m = 0; m < spec.m; ++m) {
     const double* x = all_x.data() + m * spec.k;
     std::vector<double> slack = rounding_errors(x, spec.k, may, call.weight.g_idx.present());
-    for (int64_t k = 0; k < spec.k; ++k) slack[k] += std::fabs(x[k]) * (fp32_u + may.x_u) + kUnderflow;
+    for (int64_t k = 0; k < spec.k; ++k)
+      slack[k] += std::fabs(x[k]) * (fp32_u + may.x_u) + kUnderflow;
     for (int64_t n = 0; n < spec.n; ++n) {
       double sum = call.bias.present() ? call.bias.get(0, n) : 0;
       double bound = std::fabs(sum) * fp32_u + static_cast<double>(chain) * kUnderflow;

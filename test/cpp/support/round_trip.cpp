@@ -34,24 +34,34 @@ std::string find_unpack_error(const Weight& weight, const PackedWeight& packed, 
       shape.codes.rows != weight.codes.rows() || shape.codes.cols != weight.codes.cols()) {
     return "describe() gives another format or size";
   }
-  Tensor codes = buffer_for(shape.codes, random);
+  const Tensor codes = buffer_for(shape.codes, random);
   const Tensor scales = buffer_for(shape.scales, random);
   const Tensor zeros = buffer_for(shape.zeros, random);
   const Tensor offsets = buffer_for(shape.offsets, random);
   const Tensor g_idx = buffer_for(shape.g_idx, random);
   unpack(packed, {codes.view(), scales.view(), zeros.view(), offsets.view(), g_idx.view()}, 1);
 
-  // The spare nibble of an odd K is no part of the weight.
-  const bool spare = weight.format != Format::kInt8 && weight.in_features % 2 == 1;
-  for (int64_t n = 0, last = codes.cols() - 1; spare && n < codes.rows(); ++n) {
-    const int high = static_cast<int>(weight.codes.get(n, last)) & 0xF0;
-    codes.set(n, last, high | (static_cast<int>(codes.get(n, last)) & 0x0F));
+  // The spare bits past K are no part of the weight.
+  const FormatFacts& facts = facts_of(weight.format);
+  const auto same = [](double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); };
+  for (int64_t n = 0; n < codes.rows(); ++n) {
+    for (int64_t k = 0; k < weight.in_features; ++k) {
+      bool right = same(code_value(weight.format, codes, n, k),
+                        code_value(weight.format, weight.codes, n, k));
+      if (facts.block_size != 0 && k % facts.group_size == 0) {
+        const BlockGroup got = block_group(weight.format, codes, n, k);
+        const BlockGroup original = block_group(weight.format, weight.codes, n, k);
+        right = right && same(got.scale, original.scale) && same(got.offset, original.offset);
+      }
+      if (!right)
+        return "unpacked codes: [" + std::to_string(n) + ", " + std::to_string(k) + "] has changed";
+    }
   }
+  if (!codes.gaps_are_untouched()) return "unpacked codes: a byte outside the elements was written";
   using Part = std::tuple<const char*, const Tensor*, const Tensor*>;
   for (const auto& [name, got, original] :
-       {Part{"codes", &codes, &weight.codes}, Part{"scales", &scales, &weight.scales},
-        Part{"zeros", &zeros, &weight.zeros}, Part{"offsets", &offsets, &weight.offsets},
-        Part{"g_idx", &g_idx, &weight.g_idx}}) {
+       {Part{"scales", &scales, &weight.scales}, Part{"zeros", &zeros, &weight.zeros},
+        Part{"offsets", &offsets, &weight.offsets}, Part{"g_idx", &g_idx, &weight.g_idx}}) {
     std::string error = find_difference(*got, *original);
     if (codes.rows() > 0 && got->cols() != original->cols()) error = "their shape has changed";
     if (!error.empty()) return std::string("unpacked ") + name + ": " + error;
