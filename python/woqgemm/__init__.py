@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 __all__ = [
     "PackedWeight",
     "QuantizedWeight",
+    "WoqConfig",
     "WoqLinear",
     "enable",
     "explain",
@@ -23,10 +24,11 @@ __all__ = [
 _HOMES = {
     "PackedWeight": "weights",
     "QuantizedWeight": "weights",
+    "WoqConfig": "integrations.quantizer",
     "WoqLinear": "models",
     "enable": "inductor",
     "explain": "linear",
-    "from_pretrained": "checkpoints",
+    "from_pretrained": "integrations.pretrained",
     "quantize": "weights",
     "quantize_model": "models",
     "report": "inductor",
@@ -34,8 +36,9 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from woqgemm.checkpoints import from_pretrained
     from woqgemm.inductor import enable, report
+    from woqgemm.integrations.pretrained import from_pretrained
+    from woqgemm.integrations.quantizer import WoqConfig
     from woqgemm.linear import explain, woq_linear
     from woqgemm.models import WoqLinear, quantize_model
     from woqgemm.weights import PackedWeight, QuantizedWeight, quantize
@@ -56,3 +59,5 @@ def __dir__() -> list[str]:
 if "torch" in sys.modules:
     importlib.import_module("woqgemm.ops")
     importlib.import_module("woqgemm.experts_op")
+
+importlib.import_module("woqgemm.integrations.registration").register()

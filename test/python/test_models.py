@@ -57,6 +57,14 @@ def test_another_layers_state_is_refused_and_changes_nothing(other, message):
     assert torch.equal(layer.packed, before)
 
 
+def test_a_k_quant_layer_takes_the_int8_state_that_the_first_release_saved():
+    floats, x = torch.randn(9, 256), torch.randn(2, 256)
+    layer = WoqLinear(woqgemm.quantize(floats, "q4_k"))
+    widened = woqgemm.quantize(floats, "int8", group_size=32)
+    layer.load_state_dict(WoqLinear(widened).state_dict())
+    assert_linear_close(layer(x), x, widened, None)
+
+
 def test_missing_and_unexpected_keys_are_reported():
     layer = WoqLinear(random_weight("int8", 9, 32))
     result = layer.load_state_dict(
@@ -90,9 +98,9 @@ def test_each_float_weight_is_freed_before_the_next_is_quantized(monkeypatch):
         alive.append(sum(ref() is not None for ref in floats))
         return woqgemm.quantize(weight, **options)
 
-    monkeypatch.setattr("woqgemm.models.convert.quantize", counting)
+    monkeypatch.setattr("woqgemm.models.request.quantize", counting)
     quantize_model(model)
-    assert alive == [3, 2, 1]
+    assert alive[-3:] == [3, 2, 1]
     assert floats[-1]() is None
 
 
@@ -159,10 +167,10 @@ class Router(nn.Module):
         return self.attention(x, x, x)[0]
 
 
-def test_layers_that_are_read_directly_or_have_their_own_forward_stay():
+def test_layers_that_are_read_directly_are_quantized_and_one_with_its_own_forward_stays():
     model, x = Router(), torch.randn(3, 16)
     expected = model(x)
-    assert quantized_names(quantize_model(model)) == ["proj"]
+    assert quantized_names(quantize_model(model)) == ["gate", "proj", "attention.out_proj"]
     assert reference.relative_error(model(x), expected.detach()) < 0.02
 
 
@@ -182,7 +190,7 @@ def tied_model(embedding_type):
     return quantize_model(model, "int4")
 
 
-@pytest.mark.parametrize("embedding_type, factor", [(nn.Embedding, 1), (Scaling, 3)])
+@pytest.mark.parametrize("embedding_type, factor", [(nn.Embedding, 1), (Scaling, 3), (Indexing, 1)])
 @pytest.mark.parametrize(
     "clone", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
 )
@@ -193,11 +201,6 @@ def test_a_tied_embedding_stays_tied_in_one_copy(embedding_type, factor, clone):
     model.load_state_dict(other.state_dict())
     expected = other[1].packed_weight.dequantize()[ids].bfloat16() * factor
     assert torch.equal(model[0](ids), expected)
-
-
-def test_an_embedding_that_needs_floats_keeps_them():
-    model = tied_model(Indexing)
-    assert (type(model[0]), type(model[1])) == (Indexing, WoqLinear)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma"])

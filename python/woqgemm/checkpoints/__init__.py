@@ -1,5 +1,20 @@
-"""Checkpoints: each format's reader gives entries, and `load` puts them into a model."""
+"""Checkpoints: each format's reader gives entries, which an assembly puts into a model."""
 
-from woqgemm.checkpoints.load import from_pretrained
+import importlib.util
+from typing import Any
 
-__all__ = ["from_pretrained"]
+import woqgemm
+
+
+def require_extra() -> None:
+    for package in ("transformers", "safetensors", "gguf"):
+        if importlib.util.find_spec(package) is None:
+            raise ImportError(
+                f"checkpoints need the package {package}; install woqgemm with its [models] extra"
+            )
+
+
+def __getattr__(name: str) -> Any:
+    if name == "from_pretrained":  # 0.1.0 had it here
+        return woqgemm.from_pretrained
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

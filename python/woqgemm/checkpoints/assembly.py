@@ -4,171 +4,141 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import transformers
+import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
+from transformers.utils import logging
 
+from woqgemm.checkpoints import conversions
 from woqgemm.checkpoints.blueprint import Blueprint
-from woqgemm.checkpoints.entries import Checkpoint
-from woqgemm.checkpoints.float_parts import load_float_parts
-from woqgemm.checkpoints.source import Source
+from woqgemm.checkpoints.float_parts import Withheld
 from woqgemm.errors import naming
-from woqgemm.models import (
-    WoqLinear,
-    experts,
-    selection,
-    slices,
-    tensor_parallel,
-    tie_embedding,
-)
-from woqgemm.models.embedding import looks_up
+from woqgemm.models import WoqLinear, experts, selection, slices, tensor_parallel, tie_embedding
+from woqgemm.models.convert import is_head
 from woqgemm.models.heap import release_free_memory
+from woqgemm.models.request import Request
+from woqgemm.models.succession import take_over
 from woqgemm.weights import PackedWeight, QuantizedWeight
 
-
-@dataclass(frozen=True)
-class Request:
-    format: str | None  # None leaves every layer as it is stored
-    quantizer: Callable[[Tensor], QuantizedWeight]
-    skip: list[str]
-    options: dict[str, Any]  # of each layer
-    ranks: tensor_parallel.Ranks | None
+Weight = QuantizedWeight | PackedWeight
 
 
-def assemble(blueprint: Blueprint, request: Request) -> Any:
-    return _Assembly(blueprint, request).run()
+class Assembly:
+    """Made before transformers loads the model's floats, and run after."""
 
-
-def finish(model: Any, source: Source, checkpoint: Checkpoint) -> None:
-    """Adds what is in neither the config nor the parameters."""
-    model.name_or_path = model.config.name_or_path = source.name
-    if checkpoint.rope_divisors is not None:
-        for name, buffer in model.named_buffers():
-            if name.endswith("inv_freq"):
-                buffer /= checkpoint.rope_divisors
-    if source.gguf_name is None and model.can_generate():
-        values = source.read_json("generation_config.json")
-        if values is not None:
-            try:
-                model.generation_config = transformers.GenerationConfig.from_dict(values)
-            except (ValueError, TypeError, AttributeError) as error:
-                raise ValueError(f"generation_config.json is not valid: {error}") from error
-
-
-class _Assembly:
-    model: Any
-
-    def __init__(self, blueprint: Blueprint, request: Request) -> None:
-        self.blueprint, self.request = blueprint, request
-        self.options: dict[str, Any] = request.options | {"dtype": blueprint.dtype}
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        request: Request,
+        dtype: torch.dtype,
+        ranks: tensor_parallel.Ranks | None = None,
+    ) -> None:
+        self.blueprint, self.request, self.ranks = blueprint, request, ranks
+        self.model = model = blueprint.model
+        self.in_fp32 = conversions.kept_in_fp32(model, dtype)
         self.rounded_again = 0
-        wanted = {names[0]: names for names in blueprint.layers(request.skip)}
-        self.wanted = {*wanted, *blueprint.experts(request.skip)} if request.format else set()
+        alone = selection.left_alone(model, request.skip)
+        wanted = {names[0]: names for names in selection.layers_by_weight(model, alone)}
+        blocks = [names[0] for names in selection.names_of_experts(model, alone)]
+        keeps = request.format is None and any(e.quantized for e in blueprint.entries.values())
+        self.wanted = set() if keeps else {*wanted, *blocks}
         self.layers = {
             names[0]: wanted.get(names[0], names)
-            for names in blueprint.layers()
+            for names in selection.names_by_weight(model, set())
             if names[0] in self.wanted or self._is_quantized(blueprint.key_of(names[0]))
         }
         self.experts = [
             name
-            for name in blueprint.experts()
+            for name, *_ in selection.names_of_experts(model, set())
             if name in self.wanted
             or any(map(self._is_quantized, blueprint.expert_keys.get(name, {}).values()))
         ]
-        self.embeddings = [
-            name
-            for name, module in blueprint.model.named_modules()
-            if type(module) is nn.Embedding
-            and len(blueprint.sharers(name)) == 1
-            and self._is_quantized(blueprint.key_of(name))
-        ]
-
-    def run(self) -> Any:
-        steps = self._steps()
-        self.model = load_float_parts(self.blueprint, *self._withheld())
-        ranks = self.request.ranks
-        silent = not transformers.logging.is_progress_bar_enabled() or (ranks and ranks.rank > 0)
+        # transformers stacks experts only where the keys are those of the architecture.
+        self.float_experts = sorted(blueprint.expert_keys.keys() - set(self.experts))
         # Largest first: its float copy is then gone before the rest of the model takes memory.
-        steps.sort(key=lambda step: -step[0])
-        total = sum(size for size, _ in steps)
-        with tqdm(
-            total=total, desc="Loading", unit=" weights", unit_scale=True, disable=bool(silent)
+        self.steps = sorted(self._steps(), key=lambda step: -step[0])
+        self.withheld = Withheld(blueprint, self._own_names(), self.experts + self.float_experts)
+
+    def run(self) -> None:
+        self.withheld.release()
+        silent = True if self.ranks and self.ranks.rank > 0 else None  # None asks for a terminal
+        total = sum(size for size, _ in self.steps)
+        with logging.tqdm(
+            total=total, desc="Quantizing", unit=" weights", unit_scale=True, disable=silent
         ) as bar:
-            for size, step in steps:
-                step()
+            for size, step in self.steps:
+                step(self)
                 release_free_memory()
                 bar.update(size)
         if self.rounded_again:
             warnings.warn(
                 f"{self.rounded_again} quantized weights were rounded again, to "
                 f"{self.request.format}; format=None keeps a checkpoint's own",
-                stacklevel=4,
+                stacklevel=2,
             )
-        return self.model.eval()
 
     def _is_quantized(self, key: str | None) -> bool:
         return key is not None and self.blueprint.entries[key].quantized
 
-    def _steps(self) -> list[tuple[int, Callable[[], None]]]:
+    def _steps(self) -> list[tuple[int, Callable[["Assembly"], None]]]:
         """Each with its number of weights."""
 
         def size(*names: str) -> int:
-            modules = map(self.blueprint.model.get_submodule, names)
+            modules = map(self.model.get_submodule, names)
             return sum(math.prod(p.shape) for module in modules for p in module.parameters())
 
-        steps: list[tuple[int, Callable[[], None]]] = []
+        steps: list[tuple[int, Callable[[Assembly], None]]] = []
         whole = dict.fromkeys(self.layers)
-        if self.request.ranks is not None:
-            for block in tensor_parallel.find_blocks(self.blueprint.model):
+        if self.ranks is not None:
+            for block in tensor_parallel.find_blocks(self.model):
                 names = (*block.column_layers, block.row_layer)
                 if all(self.layers.get(name) == [name] for name in names):
-                    steps.append((size(*names), functools.partial(self._put_block, block)))
+                    steps.append(
+                        (size(*names), functools.partial(Assembly._put_block, block=block))
+                    )
                     for name in names:
                         del whole[name]
             if not steps and not self.experts:
                 raise ValueError(
-                    f"{type(self.blueprint.model).__name__} has no quantized attention, MLP or "
+                    f"{type(self.model).__name__} has no quantized attention, MLP or "
                     "experts that its tensor-parallel plan splits by columns and rows"
                 )
         for modules, put in (
-            (list(whole), self._put_layer),
-            (self.experts, self._put_experts),
-            (self.embeddings, self._put_embedding),
+            (whole, Assembly._put_layer),
+            (self.experts, Assembly._put_experts),
+            (self.float_experts, Assembly._stack_experts),
         ):
-            steps += [(size(name), functools.partial(put, name)) for name in modules]
+            steps += [(size(name), functools.partial(put, name=name)) for name in modules]
         return steps
 
-    def _withheld(self) -> tuple[set[str], set[str]]:
-        """The parameters that transformers need not load, and the entries that they come from."""
-        blueprint = self.blueprint
-        names, keys = set(), set()
-        for layer in (*self.layers, *self.embeddings):
+    def _own_names(self) -> set[str]:
+        """The parameters that transformers need not load."""
+        blueprint, names = self.blueprint, set()
+        for layer in self.layers:
             if blueprint.key_of(layer) is not None:
-                sharers = blueprint.sharers(layer)
-                names.add(sharers[0])
-                keys |= {blueprint.keys[name] for name in sharers if name in blueprint.keys}
-        for module in self.experts:
+                names.update(blueprint.sharers(layer))
+        for module in self.experts + self.float_experts:
             stacked = {f"{module}.gate_up_proj", f"{module}.down_proj"}
-            if module in blueprint.expert_keys:
-                names |= stacked
-                keys |= set(blueprint.expert_keys[module].values())
-            else:
-                names |= stacked & blueprint.keys.keys()
-                keys |= {blueprint.keys[name] for name in stacked & blueprint.keys.keys()}
-        return names, keys
+            names |= stacked if module in blueprint.expert_keys else stacked & blueprint.keys.keys()
+        return names
 
-    def _quantized(self, value: Tensor | QuantizedWeight, module: str) -> QuantizedWeight:
-        if isinstance(value, Tensor):
-            return self.request.quantizer(value)
-        if module in self.wanted and value.format != self.request.format:
+    def _options(self, layer: str) -> dict[str, Any]:
+        name = f"{layer}.weight"
+        in_fp32 = selection.is_listed(name, self.in_fp32)
+        dtype = torch.float32 if in_fp32 else self.blueprint.tensors[name].dtype
+        return self.request.options | {"dtype": dtype}
+
+    def _quantized(self, value: Tensor | Weight, module: str, part: str = "") -> Weight:
+        if not isinstance(value, Tensor):
+            if module not in self.wanted or value.format == self.request.format:
+                return value
             self.rounded_again += 1
-            return self.request.quantizer(value.dequantize())
-        return value
+            value = value.dequantize()
+        head = not part and is_head(self.model, self.layers[module])
+        return self.request.quantize(value, module + part, is_head=head)
 
-    def _weight(self, layer: str, rows: Tensor | slice | None = None) -> QuantizedWeight:
+    def _weight(self, layer: str, rows: Tensor | slice | None = None) -> Weight:
         key = self.blueprint.key_of(layer)
         old = self.model.get_submodule(layer)
         with naming(key or layer):
@@ -178,24 +148,30 @@ class _Assembly:
                 value = value.T if selection.is_conv1d(old) else value
                 value = value if rows is None else value[rows]
             elif rows is not None:
-                value = slices.take_rows(value, rows)
+                value = slices.take_rows(_plain(value), rows)
             return self._quantized(value, layer)
 
-    def _put_layer(self, layer: str, rows: Tensor | slice | None = None) -> None:
-        packed = self._weight(layer, rows).pack()
-        head = None
-        for name in self.layers[layer]:
-            old = self.model.get_submodule(name)
-            if isinstance(old, nn.Embedding):
-                if head is not None and looks_up(tied := tie_embedding(old, head)):
-                    self.model.set_submodule(name, tied)
-            elif not isinstance(old, WoqLinear):
+    def _put_layer(self, name: str, rows: Tensor | slice | None = None) -> None:
+        packed, options = _packed(self._weight(name, rows)), self._options(name)
+        replacements: dict[nn.Module, nn.Module] = {}
+        head: WoqLinear | None = None
+        for sharer in self.layers[name]:
+            old = self.model.get_submodule(sharer)
+            if isinstance(old, WoqLinear):
+                continue  # a parent with two names has led here twice
+            if old not in replacements and isinstance(old, nn.Embedding):
+                table = head or WoqLinear(packed, **options)
+                replacements[old] = tie_embedding(old, table)
+                if head is None:  # no other module saves or casts it
+                    head = replacements[old]._modules["linear"] = table
+            elif old not in replacements:
                 bias = old.bias if rows is None or old.bias is None else old.bias.data[rows].clone()
-                head = WoqLinear(packed, bias, **self.options)
-                self.model.set_submodule(name, head)
-        self._restore_sharers(layer)
+                replacements[old] = head = WoqLinear(packed, bias, **options)
+                take_over(head, old)
+            self.model.set_submodule(sharer, replacements[old])
+        self._restore_sharers(name, options["dtype"])
 
-    def _restore_sharers(self, layer: str) -> None:
+    def _restore_sharers(self, layer: str, dtype: torch.dtype) -> None:
         """Gives the float weight to a tied module that cannot use the packed one."""
         key, weight = self.blueprint.key_of(layer), None
         for name in self.blueprint.sharers(layer):
@@ -204,39 +180,45 @@ class _Assembly:
             if key is not None and leaf in parameters:
                 if weight is None:
                     values = self.blueprint.entries[key].read_tensor()
-                    weight = nn.Parameter(values.to(parameters[leaf].dtype, copy=True))
+                    weight = nn.Parameter(values.to(dtype, copy=True))
                 parameters[leaf] = weight
 
-    def _put_embedding(self, name: str) -> None:
-        table = WoqLinear(self._weight(name), **self.options)
-        embedding = tie_embedding(self.model.get_submodule(name), table)
-        embedding._modules["linear"] = table  # no other module saves or casts it
-        self.model.set_submodule(name, embedding)
-
     def _put_block(self, block: tensor_parallel.Block) -> None:
-        ranks = self.request.ranks
+        ranks, name = self.ranks, block.row_layer
         assert ranks is not None
-        bias = self.model.get_submodule(block.row_layer).bias
+        bias = self.model.get_submodule(name).bias
         shard = tensor_parallel.shard_row_layer(
-            block, self._weight(block.row_layer), bias, ranks, **self.options
+            block, _plain(self._weight(name)), bias, ranks, **self._options(name)
         )
         if shard is None:
-            for name in (*block.column_layers, block.row_layer):
-                self._put_layer(name)
+            for layer in (*block.column_layers, name):
+                self._put_layer(layer)
             return
         row_layer, features = shard
-        self.model.set_submodule(block.row_layer, row_layer)
-        for name in block.column_layers:
-            n = self.model.get_submodule(name).out_features
+        self.model.set_submodule(name, row_layer)
+        for layer in block.column_layers:
+            n = self.model.get_submodule(layer).out_features
             rows = tensor_parallel.rows_of_heads(block, n, ranks) if features is None else features
-            self._put_layer(name, rows)
+            self._put_layer(layer, rows)
+
+    def _stack_experts(self, name: str) -> None:
+        module = self.model.get_submodule(name)
+        stacks = {
+            stack: torch.empty_like(getattr(module, stack), device="cpu")
+            for stack in ("gate_up_proj", "down_proj")
+        }
+        for (expert, projection), key in self.blueprint.expert_keys[name].items():
+            parts = experts.unstack(module, stacks[experts.stacked_name(projection)], projection)
+            parts[expert] = self.blueprint.entries[key].read_tensor()
+        for stack, values in stacks.items():
+            setattr(module, stack, nn.Parameter(values))
 
     def _put_experts(self, name: str) -> None:
         old, entries = self.model.get_submodule(name), self.blueprint.entries
 
         def weight_of(expert: int, projection: str) -> PackedWeight:
-            stacked = f"{name}.{experts.stacked_name(projection)}"
-            with naming(f"{name}.{expert}.{projection}"):
+            stacked, part = f"{name}.{experts.stacked_name(projection)}", f".{expert}.{projection}"
+            with naming(name + part):
                 if name in self.blueprint.expert_keys:
                     value = entries[self.blueprint.expert_keys[name][expert, projection]].read()
                 elif stacked in self.blueprint.keys:
@@ -245,9 +227,9 @@ class _Assembly:
                 else:
                     tensor = self.model.get_parameter(stacked)
                     value = experts.unstack(old, tensor, projection)[expert]
-                return self._quantized(value, name).pack()
+                return _packed(self._quantized(value, name, part))
 
-        ranks, count = self.request.ranks, len(old.down_proj)
+        ranks, count = self.ranks, len(old.down_proj)
         new: nn.Module
         if ranks is None or count < ranks.size:
             new = experts.replace(old, weight_of, range(count), **self.request.options)
@@ -256,3 +238,11 @@ class _Assembly:
             part = experts.replace(old, weight_of, own, **self.request.options)
             new = tensor_parallel.ParallelExperts(part, own.start, ranks)
         self.model.set_submodule(name, new)
+
+
+def _packed(weight: Weight) -> PackedWeight:
+    return weight if isinstance(weight, PackedWeight) else weight.pack()
+
+
+def _plain(weight: Weight) -> QuantizedWeight:
+    return weight.unpack() if isinstance(weight, PackedWeight) else weight

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from woqgemm.weights import QuantizedWeight
+from woqgemm.weights import PackedWeight, QuantizedWeight
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Entry:
 
     shape: tuple[int, ...]
     dtype: torch.dtype | None
-    read: Callable[[], Tensor | QuantizedWeight]
+    read: Callable[[], Tensor | QuantizedWeight | PackedWeight]
 
     @property
     def quantized(self) -> bool:

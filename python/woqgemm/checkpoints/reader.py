@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from woqgemm.checkpoints import compressed, gguf_model, gpt_oss, gptq, shards
+from woqgemm.checkpoints import compressed, gguf_model, gpt_oss, gptq, packed, shards
 from woqgemm.checkpoints.entries import Checkpoint, Entry
 from woqgemm.checkpoints.settings import Settings
 from woqgemm.checkpoints.source import Source
@@ -12,6 +12,7 @@ _READERS = {
     "awq": gptq.read_awq,
     "compressed-tensors": compressed.read_compressed,
     "mxfp4": gpt_oss.read_gpt_oss,
+    packed.METHOD: packed.read_packed,
 }
 # Before transformers knew these formats, their tools wrote a config file of their own.
 _OLD_CONFIG_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -49,10 +50,15 @@ def open_checkpoint(source: Source) -> Checkpoint:
                 f"{method!r} is unknown; {', '.join(_READERS)} and GGUF are supported"
             )
         _READERS[method](entries, settings)
+        source.is_ordinary &= method == packed.METHOD
+    refuse_quantized(entries, method)
+    return Checkpoint(config, entries)
+
+
+def refuse_quantized(entries: dict[str, Entry], method: str | None) -> None:
     if name := _first_quantized(entries):
         cause = f"is no part of a {method} layer" if method else "has no quantization_config"
         raise ValueError(f"{name}: this quantized tensor {cause}")
-    return Checkpoint(config, entries)
 
 
 def _quantization(

@@ -1,6 +1,10 @@
 """Where a model's files are: in a folder, or on the hub."""
 
+import contextlib
+import json
 import os
+import stat
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,19 +18,30 @@ MAX_JSON_BYTES = 256 << 20
 
 
 class Source:
-    """A folder, a .gguf file, `owner/model` or `owner/model/file.gguf`."""
+    """A folder, a .gguf file, `owner/model` or `owner/model/file.gguf`.
 
-    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.name = os.fspath(name)
-        self.revision = revision
+    `is_ordinary` says whether transformers would find and read all files that were read so far.
+    """
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        revision: str | None = None,
+        *,
+        variant: str | None = None,
+        subfolder: str | None = None,
+        **hub: Any,
+    ) -> None:
+        self.name = self.location = os.fspath(name)
+        self.revision, self.variant = revision, variant
         self.folder: Path | None = None
         self.gguf_name: str | None = None
-        self._repository = self.name
-        self._offline = False
+        self._hub = hub | {"revision": revision or "main", "subfolder": subfolder or ""}
+        self._hub_failure: BaseException | None = None
         path = Path(self.name).expanduser()
         is_gguf = path.suffix.lower() == ".gguf"
         if self.name and path.is_dir():
-            self.folder = path
+            self.folder, self.location = path / (subfolder or ""), str(path)
             if self.find("config.json") is None:
                 self.gguf_name = self._only_gguf()
         elif path.is_file():
@@ -40,8 +55,26 @@ class Source:
                 raise FileNotFoundError(
                     f"there is no file {self.name}; one on the hub is named owner/model/file.gguf"
                 )
-            self._repository = "/".join(path.parts[:2])
+            self.location = "/".join(path.parts[:2])
             self.gguf_name = "/".join(path.parts[2:])
+        self.is_ordinary = self.gguf_name is None
+
+    def hub_options(self) -> dict[str, Any]:
+        """With these transformers finds the same files, all of which have been fetched."""
+        return self._hub | {"variant": self.variant, "force_download": False}
+
+    @contextlib.contextmanager
+    def explaining_absence(self) -> Iterator[None]:
+        """A file that is not cached while the hub fails may well exist."""
+        try:
+            yield
+        except FileNotFoundError as error:
+            if self._hub_failure is None:
+                raise
+            raise OSError(
+                f"the hub did not give {self.name}, and it is not wholly in the cache: "
+                f"{self._hub_failure}"
+            ) from error
 
     def find(self, name: str) -> Path | None:
         """The local path of one of the model's files, downloaded if need be."""
@@ -51,17 +84,29 @@ class Source:
             raise ValueError(f"the file name {name!r} leads out of the model's folder")
         if self.folder is None:
             return self._download(name)
-        if os.path.isfile(self.folder / name):
-            return self.folder / name
-        return next((p for p in self.local_files() if p.name.lower() == name.lower()), None)
+        # os.path.isfile would call a file that may not be read absent.
+        try:
+            if stat.S_ISREG((self.folder / name).stat().st_mode):
+                return self.folder / name
+        except OSError as error:
+            if isinstance(error, PermissionError):
+                raise
+        path = next((p for p in self.local_files() if p.name.lower() == name.lower()), None)
+        if path is not None:
+            self.is_ordinary = False
+        return path
 
     def local_files(self, suffix: str = "") -> list[Path]:
         paths = [] if self.folder is None else sorted(self.folder.iterdir())
         return [path for path in paths if path.name.lower().endswith(suffix) and path.is_file()]
 
     def read_json(self, name: str) -> dict[str, Any] | None:
-        path = self.find(name)
-        return None if path is None else read_object(path, most_bytes=MAX_JSON_BYTES)
+        if (path := self.find(name)) is None:
+            return None
+        values = read_object(path, most_bytes=MAX_JSON_BYTES)
+        with path.open("rb") as file:
+            self.is_ordinary &= json.detect_encoding(file.read(4)) == "utf-8"
+        return values
 
     def _only_gguf(self) -> str | None:
         names = [path.name for path in self.local_files(".gguf")]
@@ -72,16 +117,15 @@ class Source:
 
     def _download(self, name: str) -> Path | None:
         try:
-            path = huggingface_hub.hf_hub_download(
-                self._repository, name, revision=self.revision, local_files_only=self._offline
-            )
+            path = huggingface_hub.hf_hub_download(self.location, name, **self._hub)
         except errors.LocalEntryNotFoundError as error:
             # A mirror's plain 404 arrives this way too.
-            answer = error.__cause__
-            if not isinstance(answer, errors.HfHubHTTPError):
-                self._offline = True  # or each optional file would wait for the hub in its turn
-            elif answer.response.status_code not in (403, 404):
-                raise OSError(f"the hub did not give {name} of {self.name}: {answer}") from error
+            cause = error.__cause__
+            answer = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else 0
+            if answer not in (403, 404):
+                self._hub_failure = self._hub_failure or (cause if answer else None)
+                # Or each optional file would wait for the hub in its turn.
+                self._hub |= {"local_files_only": True, "force_download": False}
             return None
         except errors.EntryNotFoundError:
             return None

@@ -1,149 +1,128 @@
 """Rewrites a float checkpoint as compressed-tensors, a tensor at a time."""
 
 import math
-import os
-import secrets
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors
 import safetensors.torch
-import transformers
 from torch import Tensor, nn
-from tqdm.auto import tqdm
+from transformers.utils import logging
 
-from woqgemm.checkpoints import compressed, reader, shards
+from woqgemm.checkpoints import compressed, config, conversions, shards
 from woqgemm.checkpoints.blueprint import Blueprint
-from woqgemm.checkpoints.source import Source
-from woqgemm.checkpoints.tokenizer import copy_side_files, write_json
+from woqgemm.checkpoints.entries import Checkpoint
+from woqgemm.checkpoints.tokenizer import write_json
 from woqgemm.errors import naming
+from woqgemm.models import selection
+from woqgemm.models.request import Request
 from woqgemm.weights import GroupSize, quantize
 
 FORMATS = ("int8", "int4", "mxfp4")
 SHARD_BYTES = 1 << 30  # a shard is in memory until it is written
 
 
-def write_quantized(
-    source: Source,
-    out: Path,
-    format: str,
-    *,
-    group_size: GroupSize = "auto",
-    symmetric: bool = True,
-    skip: Iterable[str] = (),
-) -> compressed.Scheme:
-    """`out` appears whole or not at all, and nothing that exists is replaced."""
+@dataclass(frozen=True)
+class Plan:
+    blueprint: Blueprint
+    keys: set[str]  # of the entries to quantize
+    ignore: list[str]  # the layers that stay in float
+    scheme: compressed.Scheme
+
+
+def plan(checkpoint: Checkpoint, request: Request) -> Plan | None:
+    """None where transformers could not read the result."""
+    format = request.format or "int8"
     if format not in FORMATS:
-        raise ValueError(f"compressed-tensors has no {format}; it has {', '.join(FORMATS)}")
-    out = out.resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise FileExistsError(f"{out} exists already; give a new or empty folder")
-    checkpoint = reader.open_checkpoint(source)
-    if checkpoint.quantized or source.gguf_name is not None:
-        raise ValueError(
-            f"{source.name} is GGUF or quantized already, and loads as it is; to quantize anew, "
-            "give the float safetensors checkpoint"
-        )
-    blueprint = Blueprint(checkpoint, None, None)
-    keys, ignore = _choose(blueprint, list(skip))
-    _check_readable(blueprint, keys, symmetric)
-    depths = {key: blueprint.entries[key].shape[1] for key in keys}
-    scheme = compressed.Scheme(format, _group_size(format, group_size, depths), symmetric)
-    config = blueprint.config.to_diff_dict()
-    config["quantization_config"] = compressed.describe(scheme, ignore)
-    if format == "mxfp4":
-        config["dtype"] = "bfloat16"  # compressed-tensors decodes MXFP4 to nothing else
-
-    out.parent.mkdir(parents=True, exist_ok=True)
-    partial = out.with_name(f".{out.name[:100]}.{secrets.token_hex(4)}.partial")
-    partial.mkdir()
-    try:
-        copy_side_files(source, partial)
-        write_json(partial / "config.json", config)
-        _write_shards(partial, _tensors(blueprint, keys, scheme))
-        for path in (*partial.iterdir(), partial):
-            _flush(path)
-        partial.rename(out)
-    except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise
-    return scheme
+        return None
+    settings = config.parse_config(checkpoint.config)
+    dtype = config.own_dtype(settings, checkpoint.entries)
+    model = config.empty_model(config.own_class(settings), settings, dtype)
+    blueprint = Blueprint(model, checkpoint.entries, conversions.rules_of(model))
+    if blueprint.untied and not model.all_tied_weights_keys:
+        for section in (model.config, model.config.get_text_config()):
+            section.tie_word_embeddings = False
+    if conversions.may_be_tied(model, blueprint.untied):
+        return None
+    alone = selection.left_alone(model, request.skip)
+    keys, ignore = _choose(blueprint, alone)
+    depths = {blueprint.entries[key].shape[1] for key in keys}
+    size = _group_size(format, request.group_size, depths)
+    # It has no short last group.
+    if not keys or any(k % (size or 1) for k in depths):
+        return None
+    if not _is_readable(blueprint, alone, keys, request.symmetric):
+        return None
+    if any(n not in blueprint.expert_keys for n, *_ in selection.names_of_experts(model, alone)):
+        warnings.warn("experts stacked in one tensor stay in float in the file", stacklevel=2)
+    return Plan(blueprint, keys, ignore, compressed.Scheme(format, size, request.symmetric))
 
 
-def _choose(blueprint: Blueprint, skip: list[str]) -> tuple[set[str], list[str]]:
-    """The entries to quantize, and the layers that stay in float.
+def write(plan: Plan, folder: Path) -> None:
+    values = plan.blueprint.model.config.to_diff_dict()
+    values["quantization_config"] = compressed.describe(plan.scheme, plan.ignore)
+    if plan.scheme.format == "mxfp4":
+        values["dtype"] = "bfloat16"  # compressed-tensors decodes MXFP4 to nothing else
+    write_json(folder / "config.json", values)
+    _write_shards(folder, _tensors(plan))
 
-    transformers reads quantized nn.Linear layers and experts stored one by one. It does not read
-    Conv1D, stacked experts or a tied weight.
+
+def _choose(blueprint: Blueprint, alone: set[str]) -> tuple[set[str], list[str]]:
+    """transformers reads quantized nn.Linear layers and experts stored one by one.
+
+    It does not read stacked experts or a tied weight.
     """
-    linear = [n for n, module in blueprint.model.named_modules() if isinstance(module, nn.Linear)]
+    model = blueprint.model
+    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    wanted = {names[0] for names in selection.layers_by_weight(model, alone)}
     chosen = {
         name: blueprint.keys[f"{name}.weight"]
-        for name in {names[0] for names in blueprint.layers(skip)}.intersection(linear)
+        for name in wanted.intersection(linear)
         if len(blueprint.sharers(name)) == 1 and f"{name}.weight" in blueprint.keys
     }
     keys = set(chosen.values())
-    for name in blueprint.experts(skip):
-        if name not in blueprint.expert_keys:
-            warnings.warn("experts stacked in one tensor stay in float in the file", stacklevel=3)
+    for name, *_ in selection.names_of_experts(model, alone):
         keys.update(blueprint.expert_keys.get(name, {}).values())
-    if not keys:
-        raise ValueError(
-            f"{type(blueprint.model).__name__} has no nn.Linear left to quantize; from_pretrained "
-            "quantizes its other layers while it loads"
-        )
     # Another class may have layers for more of the tensors, and names without the base prefix.
     unused = blueprint.entries.keys() - blueprint.keys.values() - keys
     ignore = {name for name in linear if name not in chosen} | {
         key.removesuffix(".weight") for key in unused if len(blueprint.entries[key].shape) == 2
     }
-    prefix = f"{blueprint.model.base_model_prefix}."
+    prefix = f"{model.base_model_prefix}."
     return keys, sorted(ignore | {name.removeprefix(prefix) for name in ignore})
 
 
-def _check_readable(blueprint: Blueprint, keys: set[str], symmetric: bool) -> None:
-    """Refuses what transformers could not open, before any of it is written."""
-    for module, own in blueprint.expert_keys.items():
-        if not symmetric or not keys.issuperset(own.values()):
-            raise ValueError(
-                f"{module}: transformers cannot read back experts that are skipped or have zero "
-                "points; from_pretrained can do both while it loads"
-            )
+def _is_readable(blueprint: Blueprint, alone: set[str], keys: set[str], symmetric: bool) -> bool:
+    """transformers reads no Conv1D or FalconLinear, nor experts that are skipped or have zero
+    points, and cannot rearrange other tensors of such a checkpoint while it loads them."""
+    model = blueprint.model
+    layers = [model.get_submodule(names[0]) for names in selection.layers_by_weight(model, alone)]
     stored = {id(blueprint.tensors[name]) for name in blueprint.keys}
-    for name, parameter in blueprint.model.named_parameters():
-        if id(parameter) not in stored and name.rpartition(".")[0] not in blueprint.expert_keys:
-            raise ValueError(
-                f"{name} is missing from the checkpoint, or is one that transformers rearranges "
-                "while loading, which it cannot do in a compressed-tensors checkpoint"
-            )
+    return (
+        all(type(layer).forward is nn.Linear.forward for layer in layers)
+        and all(symmetric and keys >= set(own.values()) for own in blueprint.expert_keys.values())
+        and all(
+            id(parameter) in stored or name.rpartition(".")[0] in blueprint.expert_keys
+            for name, parameter in model.named_parameters()
+        )
+    )
 
 
-def _group_size(format: str, asked: GroupSize, depths: dict[str, int]) -> int | None:
-    """compressed-tensors has no short last group, so the size must divide every K."""
-    size = asked
-    if size == "auto":
-        if format == "int8":
-            return None
-        size = 32 if format == "mxfp4" else max(16, math.gcd(128, *depths.values()))
-    for key, k in sorted(depths.items()):
-        if size and k % size:
-            raise ValueError(
-                f"{key} has {k} columns, which compressed-tensors cannot cut into groups of "
-                f"{size}; give another group size, or skip the layer"
-            )
-    return 32 if format == "mxfp4" and not size else size
+def _group_size(format: str, asked: GroupSize, depths: set[int]) -> int | None:
+    if format == "mxfp4":
+        return 32
+    if asked != "auto":
+        return asked
+    return None if format == "int8" else max(16, math.gcd(128, *depths))
 
 
-def _tensors(
-    blueprint: Blueprint, keys: set[str], scheme: compressed.Scheme
-) -> Iterator[dict[str, Tensor]]:
-    silent = not transformers.logging.is_progress_bar_enabled()
-    for key, entry in tqdm(
-        blueprint.entries.items(), "Quantizing", unit=" tensors", disable=silent
-    ):
-        if key not in keys:
+def _tensors(plan: Plan) -> Iterator[dict[str, Tensor]]:
+    scheme = plan.scheme
+    for key, entry in logging.tqdm(plan.blueprint.entries.items(), "Quantizing", unit=" tensors"):
+        if key not in plan.keys:
             yield {key: entry.read_tensor()}
             continue
         with naming(key):
@@ -189,11 +168,3 @@ def _write_shards(folder: Path, layers: Iterable[dict[str, Tensor]]) -> None:
         homes |= dict.fromkeys(names, file)
     index = {"metadata": {"total_size": total_bytes}, "weight_map": homes}
     write_json(folder / shards.INDEX_FILE, index)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -228,7 +228,7 @@ def _time_model(args: argparse.Namespace) -> int:
     import torch
 
     from woqgemm.bench.model import race
-    from woqgemm.checkpoints.load import require_extra
+    from woqgemm.checkpoints import require_extra
 
     require_extra()
     if others := set(args.peers) - {"all", "none", *race.PEERS}:

@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from woqgemm.checkpoints import from_pretrained
+    from woqgemm.integrations.pretrained import from_pretrained
 
     if args.threads:
         torch.set_num_threads(args.threads)

@@ -1,4 +1,4 @@
-"""Quantize a float checkpoint to a compressed-tensors folder that transformers can open."""
+"""Quantize a checkpoint and save it, as compressed-tensors where that format can hold it."""
 
 import argparse
 import signal
@@ -10,6 +10,7 @@ from woqgemm.cli._checkpoint_options import (
     plain_notices,
     quantization_options,
 )
+from woqgemm.names import DEFAULT_GROUP_SIZES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,28 +19,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         type=str.lower,
-        choices=("int8", "int4", "mxfp4"),
-        default="int8",
-        help="default: int8",
+        choices=tuple(DEFAULT_GROUP_SIZES),
+        metavar="FORMAT",
+        help="one of %(choices)s; by default a quantized checkpoint's own, or else int8",
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    from woqgemm.checkpoints.load import require_extra
+    from woqgemm.checkpoints import require_extra
 
     require_extra()
     from woqgemm.checkpoints.source import Source
-    from woqgemm.checkpoints.write import write_quantized
+    from woqgemm.integrations.folders import write_folder
 
     # An exception removes the partial folder; the default action would leave it.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with plain_notices():
             source = Source(args.model, args.revision)
-            scheme = write_quantized(source, args.out, args.format, **quantization_options(args))
+            written = write_folder(source, args.out, args.format, **quantization_options(args))
     finally:
         signal.signal(signal.SIGTERM, previous)
-    size = sum(path.stat().st_size for path in args.out.resolve().iterdir())
-    groups = f"groups of {scheme.group_size}" if scheme.group_size else "a scale a row"
-    print(f"wrote {args.out}: {scheme.format} with {groups}, {size / 1e6:.1f} MB")
+    size = sum(path.stat().st_size for path in args.out.rglob("*") if path.is_file())
+    print(f"wrote {args.out}: {written}, {size / 1e6:.1f} MB")
     return 0

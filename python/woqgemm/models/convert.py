@@ -1,31 +1,22 @@
-"""Replaces a model's linear layers with quantized ones, a weight at a time."""
+"""Replaces a model's linear layers with quantized ones, a weight at a time, and the reverse."""
 
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from woqgemm.errors import naming, require_type
-from woqgemm.models import experts
+from woqgemm.models import experts, selection
 from woqgemm.models.adopt import adopt
-from woqgemm.models.embedding import looks_up, tie_embedding
+from woqgemm.models.embedding import WoqEmbedding, float_class, tie_embedding
 from woqgemm.models.heap import release_free_memory
 from woqgemm.models.linear import WoqLinear
-from woqgemm.models.selection import is_conv1d, names_by_weight, names_of_experts, user_name
-from woqgemm.weights import GroupSize, PackedWeight, QuantizedWeight, quantize
-
-_HOOKS = (
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-    "_forward_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
-    "_backward_pre_hooks",
-    "_backward_hooks",
-    "_is_full_backward_hook",
-)
+from woqgemm.models.request import Request
+from woqgemm.models.succession import hand_over, original_of, refilled, take_over
+from woqgemm.weights import GroupSize, PackedWeight, QuantizedWeight
 
 
 def quantize_model(
@@ -45,73 +36,142 @@ def quantize_model(
     "*_proj". An embedding that is tied to a layer goes on sharing its weight.
     """
     require_type("model", model, nn.Module)
-    require_type("format", format, str, optional=True)
-    quantizer = None
-    if format is not None:
-        quantizer = partial(quantize, format=format, group_size=group_size, symmetric=symmetric)
-    options = {"precision": precision, "batch_invariant": batch_invariant}
-
-    # The holder gives the model itself a parent, in case it is a layer.
-    holder = nn.ModuleDict({"model": model})
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    for names in names_by_weight(holder, patterns):
-        with _converting(names[0]):
-            _convert(holder, names, quantizer, options)
-    if quantizer is not None:
-        for names in names_of_experts(holder, patterns):
+    request = Request(
+        format,
+        group_size=group_size,
+        symmetric=symmetric,
+        skip=skip,
+        precision=precision,
+        batch_invariant=batch_invariant,
+    )
+    alone = selection.left_alone(model, request.skip)
+    try:
+        for names in selection.layers_by_weight(model, alone):
             with _converting(names[0]):
-                block = experts.convert(holder.get_submodule(names[0]), quantizer, **options)
-                for name in names:
-                    holder.set_submodule(name, block)
-    return holder["model"]
+                model = _convert(model, names, request)
+        for names in selection.names_of_experts(model, alone) if format is not None else ():
+            with _converting(names[0]):
+                model = _convert_experts(model, names, request)
+    finally:  # a model that is quantized in part must save rightly too
+        _tell_transformers(model, request)
+    return model
 
 
 @contextmanager
 def _converting(name: str) -> Iterator[None]:
-    with naming(user_name(name) or "the layer"):
+    with naming(name or "the layer"):
         yield
     release_free_memory()
 
 
-def _pack(layer: Any, quantizer: Callable[[Tensor], QuantizedWeight] | None) -> PackedWeight | None:
+def _put(model: nn.Module, name: str, module: nn.Module) -> nn.Module:
+    """Returns the model, which may itself be what is replaced."""
+    if not name:
+        return module
+    model.set_submodule(name, module)
+    return model
+
+
+def is_head(model: Any, names: list[str]) -> bool:
+    """Whether the weight of these modules gives the logits, or is an embedding too."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    return any(m is head or isinstance(m, nn.Embedding) for m in map(model.get_submodule, names))
+
+
+def _pack(model: Any, name: str, names: list[str], request: Request) -> PackedWeight | None:
+    layer = model.get_submodule(name)
     weight = layer.weight
     if type(weight) is not nn.Parameter:
-        adopted = None if is_conv1d(layer) else adopt(weight)
+        adopted = None if selection.is_conv1d(layer) else adopt(weight)
         return None if adopted is None else adopted.pack()
-    if quantizer is None:
+    if request.format is None:
         return None
     if weight.is_meta:
         raise ValueError("weight is on the meta device; load its values first")
-    return quantizer(weight.t() if is_conv1d(layer) else weight).pack()
+    values = weight.t() if selection.is_conv1d(layer) else weight
+    return request.quantize(values, name, is_head=is_head(model, names)).pack()
 
 
-def _convert(
-    holder: nn.Module,
-    names: list[str],
-    quantizer: Callable[[Tensor], QuantizedWeight] | None,
-    options: dict[str, Any],
-) -> None:
+def _convert(model: nn.Module, names: list[str], request: Request) -> nn.Module:
     """Replaces the modules that share one weight, which is freed on return."""
     packed: dict[bool, PackedWeight | None] = {}  # by whether the weight is transposed
     replacements: dict[nn.Module, nn.Module] = {}
     head = None
     for name in names:
-        old: Any = holder.get_submodule(name)
+        old: Any = model.get_submodule(name)
         if old in replacements:
             continue
         if isinstance(old, nn.Embedding):
-            if head is not None and looks_up(tied := tie_embedding(old, head)):
-                replacements[old] = tied
+            if head is not None:
+                replacements[old] = tie_embedding(old, head)
             continue
-        transposed = is_conv1d(old)
+        transposed = selection.is_conv1d(old)
         if transposed not in packed:
-            packed[transposed] = _pack(old, quantizer)
+            packed[transposed] = _pack(model, name, names, request)
         if (weight := packed[transposed]) is None:
-            return
-        new = WoqLinear(weight, old.bias, dtype=old.weight.dtype, **options).train(old.training)
-        new.__dict__.update({hooks: getattr(old, hooks) for hooks in _HOOKS})
+            return model
+        new = WoqLinear(weight, old.bias, dtype=old.weight.dtype, **request.options)
+        take_over(new, old)
         replacements[old] = new
         head = head if transposed else new
     for name in names:
-        if (replacement := replacements.get(holder.get_submodule(name))) is not None:
-            holder.set_submodule(name, replacement)
+        if (replacement := replacements.get(model.get_submodule(name))) is not None:
+            model = _put(model, name, replacement)
+    return model
+
+
+def _convert_experts(model: nn.Module, names: list[str], request: Request) -> nn.Module:
+    def quantizer(weight: Tensor, part: str) -> QuantizedWeight:
+        return request.quantize(weight, f"{names[0]}.{part}")
+
+    block = experts.convert(model.get_submodule(names[0]), quantizer, **request.options)
+    for name in names:
+        model = _put(model, name, block)
+    return model
+
+
+def _tell_transformers(model: nn.Module, request: Request) -> None:
+    """Gives a transformers model the quantizer that `from_pretrained` would have given it."""
+    if "transformers.modeling_utils" not in sys.modules:
+        return
+    from transformers.quantizers import AutoHfQuantizer
+
+    values = {"quant_method": "woqgemm", "format": request.format}
+    AutoHfQuantizer.from_config(values, pre_quantized=False).attach(model)
+
+
+@torch.no_grad()
+def dequantize_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Puts the float modules back, with the values that the quantized ones stand for."""
+    shared: dict[int, nn.Parameter] = {}
+
+    def floats(layer: WoqLinear) -> nn.Parameter:
+        if id(layer.packed) not in shared:
+            values = layer.packed_weight.dequantize(dtype=dtype or layer.dtype)
+            shared[id(layer.packed)] = nn.Parameter(values)
+        return shared[id(layer.packed)]
+
+    restored: dict[nn.Module, nn.Module] = {}
+    for parent in list(model.modules()):
+        for name, old in list(parent._modules.items()):
+            if isinstance(old, WoqLinear | WoqEmbedding | experts.WoqExperts):
+                if old not in restored:
+                    restored[old] = _float_module(old, floats, dtype)
+                    hand_over(restored[old], old)
+                parent._modules[name] = restored[old]
+
+
+def _float_module(old: Any, floats: Any, dtype: torch.dtype | None) -> Any:
+    new: Any
+    if isinstance(old, experts.WoqExperts):
+        return experts.restore(old, dtype)
+    if isinstance(old, WoqEmbedding):
+        new = object.__new__(float_class(old))
+        new.__dict__.update({key: value for key, value in vars(old).items() if key != "linear"})
+        new._modules = {name: child for name, child in old._modules.items() if name != "linear"}
+        return refilled(new, {"weight": floats(old.linear)})
+    original = original_of(old) or nn.Linear(old.in_features, old.out_features, device="meta")
+    weight = floats(old).T.contiguous() if selection.is_conv1d(original) else floats(old)
+    new = refilled(original, {"weight": weight})
+    new.bias = old.bias
+    return new

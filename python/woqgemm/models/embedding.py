@@ -3,10 +3,9 @@
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from woqgemm.models.linear import WeightInfo, WoqLinear
+from woqgemm.models.linear import StateWithViews, WoqLinear
 
 
 class WoqEmbedding(nn.Embedding):
@@ -22,16 +21,26 @@ class WoqEmbedding(nn.Embedding):
         self.__dict__["linear"] = linear  # not a child, which would be saved twice
 
     @property
-    def weight(self) -> WeightInfo:  # type: ignore[override]
+    def weight(self) -> Tensor:  # type: ignore[override]
         return self.linear.weight
 
     def forward(self, input: Tensor) -> Tensor:
         return self.linear.packed_weight.dequantize(rows=input, dtype=self.linear.dtype)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            setattr(self.linear, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if isinstance(destination, StateWithViews):
+            destination[prefix + "weight"] = self.weight
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # A class that _tied_class made cannot be found by name, but the one it came from can.
-        original = nn.Embedding if type(self) is WoqEmbedding else type(self).__bases__[0]
-        return _new_tied, (original,), nn.Module.__getstate__(self)
+        return _new_tied, (float_class(self),), nn.Module.__getstate__(self)
 
 
 @functools.cache
@@ -54,10 +63,5 @@ def tie_embedding(embedding: nn.Embedding, linear: WoqLinear) -> WoqEmbedding:
     return tied
 
 
-def looks_up(embedding: WoqEmbedding) -> bool:
-    """Whether it works without a float weight. A subclass may read `self.weight` itself."""
-    try:
-        embedding.forward(torch.zeros((1, 1), dtype=torch.int64, device="cpu"))
-    except (TypeError, AttributeError):
-        return False
-    return True
+def float_class(embedding: WoqEmbedding) -> type:
+    return nn.Embedding if type(embedding) is WoqEmbedding else type(embedding).__bases__[0]

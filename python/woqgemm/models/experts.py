@@ -1,7 +1,5 @@
 """A mixture-of-experts block whose routed experts run as one grouped GEMM."""
 
-import contextlib
-import mmap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from woqgemm import experts_op
+from woqgemm.models.heap import allocate
 from woqgemm.models.linear import WoqLinear
+from woqgemm.models.succession import original_of, refilled, take_over
 from woqgemm.weights import PackedWeight, QuantizedWeight
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -53,7 +53,7 @@ class WoqExperts(nn.Module):
         sizes = torch.tensor([weight.data.numel() for weight in weights])
         padded = sizes + -sizes % _ALIGNMENT
         starts = padded.cumsum(0) - padded
-        packed = _allocate(int(padded.sum()))
+        packed = allocate(int(padded.sum()))
         for start, weight in zip(starts.tolist(), weights, strict=True):
             packed[start : start + weight.data.numel()] = weight.data
         extents = torch.stack((starts, sizes), dim=1).view(self.num_experts, -1)
@@ -113,14 +113,6 @@ class WoqExperts(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *reports)
 
 
-def _allocate(size: int) -> Tensor:
-    """Zeros on huge pages, as `pack` asks for: small ones slow the streaming of weights."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
-
-
 def is_supported(module: Any) -> bool:
     """Whether `module` is a transformers experts module whose gate the kernels have."""
     if not getattr(module, "has_gate", False) or getattr(module, "has_post_expert_norm", False):
@@ -162,16 +154,44 @@ def replace(
         both = module.gate_up_proj_bias[own]
         options["biases"] = (both[:, 0::2], both[:, 1::2], module.down_proj_bias[own])
         options["clamp"] = (float(module.alpha), float(module.limit))
-    return WoqExperts(weights, **options).train(module.training)
+    new = WoqExperts(weights, **options)
+    take_over(new, module)
+    return new
 
 
 def convert(
-    module: Any, quantizer: Callable[[Tensor], QuantizedWeight], **options: Any
+    module: Any, quantizer: Callable[[Tensor, str], QuantizedWeight], **options: Any
 ) -> WoqExperts:
-    """Quantizes a float module that `is_supported`."""
+    """Quantizes a float module that `is_supported`. `quantizer` gets names as "3.up_proj"."""
 
     def weight_of(expert: int, projection: str) -> PackedWeight:
         stacked = getattr(module, stacked_name(projection))
-        return quantizer(unstack(module, stacked, projection)[expert]).pack()
+        return quantizer(
+            unstack(module, stacked, projection)[expert], f"{expert}.{projection}"
+        ).pack()
 
     return replace(module, weight_of, range(len(module.down_proj)), **options)
+
+
+def restore(block: WoqExperts, dtype: torch.dtype | None) -> Any:
+    """The float module that `block` replaced, with the values that it holds."""
+    module = original_of(block)
+    values = {
+        name: torch.empty_like(p, dtype=dtype, device="cpu")
+        for name, p in module.named_parameters()
+    }
+    for name, weight in block.weights():
+        expert, projection = name.split(".")
+        part = unstack(module, values[stacked_name(projection)], projection)[int(expert)]
+        part.copy_(weight.dequantize())
+    for name, bias in biases_of(block).items():
+        values[name].copy_(bias)
+    return refilled(module, values)
+
+
+def biases_of(block: Any) -> dict[str, Tensor]:
+    """As the float module has them."""
+    if block.down_bias is None:
+        return {}
+    both = torch.stack((block.gate_bias, block.up_bias), dim=-1).flatten(1)
+    return {"gate_up_proj_bias": both, "down_proj_bias": block.down_bias}

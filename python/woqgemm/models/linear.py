@@ -1,33 +1,27 @@
 """A linear layer that holds one copy of its weight, packed."""
 
+import warnings
+from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from woqgemm.codegen.formats import FORMATS
 from woqgemm.errors import require_type
 from woqgemm.linear import woq_linear
-from woqgemm.weights import PackedWeight, QuantizedWeight, require_weight
+from woqgemm.models.weight_view import WeightView
+from woqgemm.weights import PackedWeight, QuantizedWeight, quantize, require_weight
 
 _STATE_KEYS = ("codes", "scales", "zeros", "offsets", "g_idx")
 
 
-@dataclass(frozen=True)
-class WeightInfo:
-    """What `layer.weight` gives: the facts that model code asks of a weight, and no values."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-    requires_grad: bool = False
-
-    def size(self, dim: int | None = None) -> torch.Size | int:
-        return self.shape if dim is None else self.shape[dim]
+class StateWithViews(OrderedDict[str, Tensor]):
+    """A `destination` for `state_dict`, in which each quantized weight is one `WeightView`."""
 
 
-class WoqLinear(nn.Module):
+class WoqLinear(nn.Linear):
     """`woq_linear` as a module. Its `state_dict` holds plain codes and scales, not packed bytes.
 
     `dtype` is what `weight.dtype` reports, and follows `.to()`; by default it is the bias's, or
@@ -35,7 +29,6 @@ class WoqLinear(nn.Module):
     """
 
     packed: Tensor
-    bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -46,14 +39,11 @@ class WoqLinear(nn.Module):
         batch_invariant: bool = False,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         require_weight(weight)
         require_type("bias", bias, Tensor, optional=True)
         packed = weight if isinstance(weight, PackedWeight) else weight.pack()
-        self.format = packed.format
-        self.group_size = packed.group_size
-        self.in_features = packed.in_features
-        self.out_features = packed.out_features
+        self._describe(packed)
         self.precision = precision
         self.batch_invariant = batch_invariant
         self.dtype = dtype or (torch.get_default_dtype() if bias is None else bias.dtype)
@@ -73,9 +63,11 @@ class WoqLinear(nn.Module):
         )
 
     @property
-    def weight(self) -> WeightInfo:
-        shape = torch.Size((self.out_features, self.in_features))
-        return WeightInfo(shape, self.dtype, self.packed.device)
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """Decodes its values when they are read. Values written to it are quantized to int8."""
+        if torch.compiler.is_compiling():  # a graph that asks only for the dtype drops this
+            return self.packed_weight.dequantize(dtype=self.dtype)
+        return WeightView.of(self)
 
     def forward(self, x: Tensor) -> Tensor:
         return woq_linear(
@@ -93,6 +85,36 @@ class WoqLinear(nn.Module):
             f"precision={self.precision!r}"
         )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            self._assign(value)
+        else:
+            super().__setattr__(name, value)
+
+    def _assign(self, values: Tensor) -> None:
+        require_type("weight", values, Tensor)
+        if isinstance(values, WeightView) and values.is_whole():
+            weight = values.layer.packed_weight
+        else:
+            # On the coarse grid that the weight came from, a small change would round to nothing.
+            group_size = self.group_size if self.format == "int8" else 32
+            floats = values.clone() if isinstance(values, WeightView) else values
+            weight = quantize(floats, "int8", group_size=group_size).pack()
+            if self.format != weight.format:
+                warnings.warn(
+                    f"a {self.format} layer whose weight is written to becomes int8, which keeps "
+                    "small changes",
+                    stacklevel=1,
+                )
+        self._describe(weight)
+        self.packed = weight.data
+
+    def _describe(self, weight: PackedWeight) -> None:
+        self.format = weight.format
+        self.group_size = weight.group_size
+        self.in_features = weight.in_features
+        self.out_features = weight.out_features
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "WoqLinear":
         self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self.packed.device)).dtype
         # Module.type() casts integer buffers too, but these are bytes and not numbers.
@@ -106,7 +128,9 @@ class WoqLinear(nn.Module):
         return {key: t for key in _STATE_KEYS if (t := getattr(weight, key)) is not None}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + key: t for key, t in self._plain_tensors().items()})
+        as_view = isinstance(destination, StateWithViews)
+        tensors = {"weight": self.weight} if as_view else self._plain_tensors()
+        destination.update({prefix + key: t for key, t in tensors.items()})
         # int4 and nf4 tensors look alike, so note which these are where the container allows it.
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]].update(self._layout())
@@ -129,7 +153,11 @@ class WoqLinear(nn.Module):
         keys = [key for key in _STATE_KEYS if prefix + key in state_dict]
         given = {key: state_dict.pop(prefix + key) for key in keys}
         current = {} if self.packed.is_meta else self._plain_tensors()
-        missing_keys += [prefix + key for key in current or _STATE_KEYS[:2] if key not in given]
+        floats = state_dict.get(prefix + "weight")
+        if not given and getattr(floats, "shape", None) == self.packed_weight.shape:
+            self.weight = state_dict.pop(prefix + "weight")  # type: ignore[misc]
+        else:
+            missing_keys += [prefix + key for key in current or _STATE_KEYS[:2] if key not in given]
         if given:
             try:
                 self._load_weight(current | given, local_metadata)
@@ -139,18 +167,30 @@ class WoqLinear(nn.Module):
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 
+    def _is_widened(self, tensors: dict[str, Any]) -> bool:
+        """0.1.0 held GGUF's K-quants as int8 in groups of 32, and its states have them so."""
+        is_int8 = getattr(tensors.get("codes"), "dtype", None) == torch.int8
+        return is_int8 and FORMATS[self.format].block is not None
+
     def _load_weight(self, tensors: dict[str, Any], metadata: dict[str, Any]) -> None:
-        for name, ours in self._layout().items():
+        layout = self._layout()
+        format, group_size = self.format, self.group_size
+        if self._is_widened(tensors):
+            format, group_size = "int8", 32
+            layout = {"format": format}
+        for name, ours in layout.items():
             if metadata.get(name, ours) != ours:
                 raise ValueError(f"the state has {name}={metadata[name]}; the layer has {ours}")
         weight = QuantizedWeight(
-            **tensors, format=self.format, group_size=self.group_size, in_features=self.in_features
+            **tensors, format=format, group_size=group_size, in_features=self.in_features
         )
         if weight.out_features != self.out_features:
             raise ValueError(
                 f"the state has {weight.out_features} rows; the layer has {self.out_features}"
             )
-        data = weight.pack().data
+        packed = weight.pack()
+        data = packed.data
+        self._describe(packed)
         # In place where it can be, so that layers which share the bytes go on sharing them.
         writable = not self.packed.is_meta and not self.packed.is_inference()
         if writable and data.shape == self.packed.shape:

@@ -1,13 +1,13 @@
-"""Which modules of a model are quantized. Names start with that of the model in its holder."""
+"""Which modules of a model are quantized."""
 
+import re
 from collections import defaultdict
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from torch import nn
 
-from woqgemm.errors import require_type
 from woqgemm.models import experts
-from woqgemm.models.readers import children_read_directly
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -15,59 +15,73 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def user_name(name: str) -> str:
-    return name.partition(".")[2]
-
-
-def is_conv1d(module: nn.Module) -> bool:
+def is_conv1d(module: nn.Module | None) -> bool:
     """transformers' Conv1D is a linear layer with a [K, N] weight."""
-    kind = type(module)
-    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+    return _is_from_transformers(module, "Conv1D")
+
+
+def _is_from_transformers(module: nn.Module | None, name: str) -> bool:
+    return type(module).__name__ == name and type(module).__module__.startswith("transformers.")
 
 
 def _is_linear(module: nn.Module) -> bool:
-    return type(module).forward is nn.Linear.forward or is_conv1d(module)
+    """FalconLinear's `forward` only spells out nn.Linear's. Another subclass's may do anything."""
+    is_plain = type(module).forward is nn.Linear.forward
+    return is_plain or is_conv1d(module) or _is_from_transformers(module, "FalconLinear")
 
 
-def names_by_weight(holder: nn.Module, skip: list[str]) -> list[list[str]]:
-    """For each weight to quantize, the names of its layers, then of its embeddings.
+def left_alone(model: nn.Module, skip: Iterable[str]) -> set[str]:
+    """The modules in `skip`, PEFT's adapters, and what transformers always keeps in fp32."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    names = set()
+    for pattern in skip:
+        found = [name for name in modules if matches(name, pattern)]
+        if not found:
+            raise ValueError(f"skip has {pattern!r}, which names no module of the model")
+        names.update(found)
+    for name, module in modules.items():
+        for child in getattr(type(module), "adapter_layer_names", ()):
+            if (adapters := module._modules.get(child)) is not None:
+                prefix = f"{name}.{child}".removeprefix(".")
+                names.update(dict(adapters.named_modules(prefix=prefix, remove_duplicate=False)))
+    strict = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    return names | {name for name in modules if is_listed(f"{name}.weight", strict)}
+
+
+def is_listed(parameter: str, patterns: Iterable[str]) -> bool:
+    """As transformers reads its lists of modules to keep in fp32."""
+    return any(re.search(pattern.replace("*", ".*"), parameter) for pattern in patterns)
+
+
+def names_by_weight(model: nn.Module, alone: set[str]) -> list[list[str]]:
+    """For each weight that can be held packed, the names of its layers, then of its embeddings.
 
     They are names so that nothing here keeps a float weight alive.
     """
-    modules = dict(holder.named_modules(remove_duplicate=False))
-    skipped: set[str] = set()
-    for pattern in skip:
-        require_type("an item of skip", pattern, str)
-        found = [name for name in modules if matches(user_name(name), pattern)]
-        if not found:
-            raise ValueError(f"skip has {pattern!r}, which names no module of the model")
-        skipped.update(found)
-
     layers, embeddings, kept = defaultdict(list), defaultdict(list), set()
-    for name, module in modules.items():
+    for name, module in model.named_modules(remove_duplicate=False):
         weight = module._parameters.get("weight")
         if weight is None or "forward" in vars(module):
             continue
-        parent, _, child = name.rpartition(".")
-        parent_type: type = type(modules[parent])
-        stays = name in skipped or child in children_read_directly(parent_type)
         if _is_linear(module):
             layers[id(weight)].append(name)
-            if stays:
+            if name in alone:
                 kept.add(id(weight))
-        elif isinstance(module, nn.Embedding) and module.max_norm is None and not stays:
+        elif isinstance(module, nn.Embedding) and module.max_norm is None and name not in alone:
             embeddings[id(weight)].append(name)
-    return [names + embeddings[key] for key, names in layers.items() if key not in kept]
+    return [layers[key] + embeddings[key] for key in layers | embeddings if key not in kept]
 
 
-def names_of_experts(holder: nn.Module, skip: list[str]) -> list[list[str]]:
+def layers_by_weight(model: nn.Module, alone: set[str]) -> list[list[str]]:
+    """Those of them that are worth quantizing: an embedding alone is never multiplied by."""
+    groups = names_by_weight(model, alone)
+    return [names for names in groups if _is_linear(model.get_submodule(names[0]))]
+
+
+def names_of_experts(model: nn.Module, alone: set[str]) -> list[list[str]]:
     """The names of each mixture-of-experts block to quantize."""
     blocks = defaultdict(list)
-    for name, module in holder.named_modules(remove_duplicate=False):
+    for name, module in model.named_modules(remove_duplicate=False):
         if experts.is_supported(module):
             blocks[module].append(name)
-    return [
-        names
-        for names in blocks.values()
-        if not any(matches(user_name(name), pattern) for name in names for pattern in skip)
-    ]
+    return [names for names in blocks.values() if alone.isdisjoint(names)]

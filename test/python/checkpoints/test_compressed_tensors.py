@@ -1,8 +1,5 @@
 """compressed-tensors: we read what its own package writes, and transformers reads what we write."""
 
-import os
-import signal
-
 import pytest
 import reference
 import tiny_models
@@ -155,54 +152,3 @@ def test_another_class_opens_it_too(tmp_path):
     assert quantize_command(tmp_path) == 0
     theirs = transformers.AutoModel.from_pretrained(tmp_path / "out")
     assert torch.equal(theirs.pooler.dense.weight, model.bert.pooler.dense.weight)
-
-
-def test_a_failure_leaves_nothing_behind(tmp_path, capsys):
-    model = tiny_models.build()
-    model.model.layers[1].mlp.up_proj.weight.data[3, 5] = torch.nan
-    model.save_pretrained(tmp_path / "float")
-    assert quantize_command(tmp_path) == 2
-    assert "error: model.layers.1.mlp.up_proj.weight: " in capsys.readouterr().err
-    assert os.listdir(tmp_path) == ["float"]
-
-
-def test_a_checkpoint_that_lacks_a_tensor_is_refused(tmp_path, capsys):
-    model = tiny_models.build()
-    del model.model.norm.weight
-    model.save_pretrained(tmp_path / "float")
-    assert quantize_command(tmp_path) == 2
-    assert "model.norm.weight is missing" in capsys.readouterr().err
-
-
-def test_termination_leaves_nothing_behind(tmp_path, monkeypatch):
-    tiny_models.save(tmp_path / "float")
-    monkeypatch.setattr(write, "_flush", lambda path: signal.raise_signal(signal.SIGTERM))
-    with pytest.raises(SystemExit):
-        quantize_command(tmp_path)
-    assert os.listdir(tmp_path) == ["float"]
-
-
-def test_an_existing_folder_is_never_replaced(tmp_path, capsys):
-    tiny_models.save(tmp_path / "float")
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out" / "notes.txt").write_text("mine")
-    assert quantize_command(tmp_path) == 2
-    assert "exists already" in capsys.readouterr().err
-    assert os.listdir(tmp_path / "out") == ["notes.txt"]
-
-
-@pytest.mark.parametrize(
-    ("kind", "options", "message"),
-    [
-        ("llama", "--format int4 --group-size 64", "down_proj.weight has 96 columns"),
-        ("llama", "--skip nothing", "names no module"),
-        ("qwen3_moe", "--asymmetric", "have zero points"),
-        ("qwen3_moe", "--skip layers.0", "experts that are skipped"),
-        ("gpt2", "", "no nn.Linear left"),
-    ],
-)
-def test_what_the_format_cannot_hold_is_refused(tmp_path, capsys, kind, options, message):
-    tiny_models.save(tmp_path / "float", kind)
-    assert quantize_command(tmp_path, *options.split()) == 2
-    assert message in capsys.readouterr().err
-    assert os.listdir(tmp_path) == ["float"]

@@ -13,7 +13,7 @@ from tiny_models import FIXTURES, copy_fixture, edit_json, logits
 
 import woqgemm
 from woqgemm.checkpoints.source import Source
-from woqgemm.checkpoints.write import write_quantized
+from woqgemm.integrations.folders import write_folder
 
 INDEX = "model.safetensors.index.json"
 
@@ -185,7 +185,7 @@ def prepare_target(name, tmp_path):
     tiny_models.save(folder, num_hidden_layers=1, max_shard_size="100KB")
     if name in ("config.json", INDEX):
         return folder, folder / name, mutate_document
-    write_quantized(Source(folder), tmp_path / "out", "int4", symmetric=False)
+    write_folder(Source(folder), tmp_path / "out", "int4", symmetric=False)
     if name == "compressed":
         return tmp_path / "out", tmp_path / "out" / "config.json", mutate_scheme
     return tmp_path / "out", tmp_path / "out" / "model.safetensors", mutate_safetensors_header

@@ -1,5 +1,7 @@
-"""Hub names, with a folder standing in for the hub."""
+"""Hub names, with the hub's own client talking to a folder."""
 
+import hashlib
+import importlib
 import types
 
 import gguf_writer
@@ -7,56 +9,79 @@ import huggingface_hub
 import pytest
 import tiny_models
 import torch
-from huggingface_hub import errors
+import transformers
+from huggingface_hub.utils import _http
 from tiny_models import logits
 
 import woqgemm
 
-
-def answer(status):
-    response = types.SimpleNamespace(status_code=status, headers={}, request=None)
-    return errors.HfHubHTTPError(f"status {status}", response=response)
+httpx = importlib.import_module(type(huggingface_hub.get_session()).__module__.split(".")[0])
+COMMIT = "c" * 40
 
 
-def serve(monkeypatch, folder, cause, *, cached=False):
-    """A file that is absent fails as the client fails for `cause`. Returns the online requests."""
-    requests = []
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Serves `folder` as owner/model. With a `status` it answers only that; 0 is no network."""
+    state = types.SimpleNamespace(folder=tmp_path / "served", status=None, asked=[])
 
-    def download(repository, name, *, revision, local_files_only):
-        assert repository == "owner/model"
-        if not local_files_only:
-            requests.append((name, revision))
-        if (folder / name).exists() and (cached or not local_files_only):
-            return str(folder / name)
-        raise errors.LocalEntryNotFoundError(name) from cause
+    def answer(request):
+        _, found, rest = request.url.path.partition("/owner/model/resolve/")
+        revision, _, name = rest.partition("/")
+        state.asked += [(name, revision)] if found else []
+        if state.status == 0:
+            raise httpx.ConnectError("no network")
+        if state.status or not found or not (state.folder / name).is_file():
+            return httpx.Response(state.status or 404)  # as a mirror does, with no error code
+        data = (state.folder / name).read_bytes()
+        etag = hashlib.sha1(data).hexdigest()
+        headers = {"x-repo-commit": COMMIT, "etag": etag, "content-length": str(len(data))}
+        return httpx.Response(200, headers=headers, content=data * (request.method == "GET"))
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    return requests
-
-
-def test_a_mirrors_404_for_the_index_does_not_stop_the_download(tmp_path, monkeypatch):
-    tiny_models.save(tmp_path)
-    requests = serve(monkeypatch, tmp_path, answer(404))
-    model = woqgemm.from_pretrained("owner/model", revision="v2")
-    assert torch.equal(logits(model), logits(woqgemm.from_pretrained(tmp_path)))
-    assert ("model.safetensors", "v2") in requests
-
-
-def test_without_a_network_a_cached_model_loads_after_one_failure(tmp_path, monkeypatch):
-    tiny_models.save(tmp_path)
-    requests = serve(monkeypatch, tmp_path, ConnectionError(), cached=True)
-    assert woqgemm.from_pretrained("owner/model").lm_head.format == "int8"
-    assert [name for name, _ in requests] == ["config.json", "model.safetensors.index.json"]
+    state.folder.mkdir()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(_http.time, "sleep", lambda seconds: None)
+    huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(answer)))
+    yield state
+    huggingface_hub.set_client_factory(_http.default_client_factory)
 
 
-def test_a_failing_hub_is_not_taken_for_a_missing_file(tmp_path, monkeypatch):
-    serve(monkeypatch, tmp_path, answer(503))
-    with pytest.raises(OSError, match="did not give config.json of owner/model: status 503"):
+def test_a_revision_is_fetched_into_the_cache_that_is_named(hub, tmp_path):
+    tiny_models.save(hub.folder, max_shard_size="100KB")
+    model = woqgemm.from_pretrained("owner/model", revision="v2", cache_dir=tmp_path / "mine")
+    assert torch.equal(logits(model), logits(woqgemm.from_pretrained(hub.folder)))
+    assert ("model.safetensors.index.json", "v2") in hub.asked
+    assert {revision for _, revision in hub.asked} <= {"v2", COMMIT}
+    assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize("status", [0, 429, 503])
+def test_a_cached_model_loads_while_the_hub_fails(hub, status):
+    tiny_models.save(hub.folder, max_shard_size="100KB")
+    expected = logits(woqgemm.from_pretrained("owner/model"))
+    hub.status, hub.asked[:] = status, []
+    assert torch.equal(logits(woqgemm.from_pretrained("owner/model")), expected)
+    assert {name for name, _ in hub.asked} == {"config.json", "model.safetensors"}
+    config = woqgemm.WoqConfig()
+    model = transformers.LlamaForCausalLM.from_pretrained("owner/model", quantization_config=config)
+    assert torch.equal(logits(model), expected)
+
+
+def test_local_files_only_asks_the_hub_nothing(hub):
+    tiny_models.save(hub.folder)
+    woqgemm.from_pretrained("owner/model")
+    hub.asked.clear()
+    assert woqgemm.from_pretrained("owner/model", local_files_only=True).lm_head.format == "int8"
+    assert hub.asked == []
+
+
+def test_a_failing_hub_is_not_taken_for_a_missing_file(hub):
+    hub.status = 503
+    with pytest.raises(OSError, match="the hub did not give owner/model.*503"):
         woqgemm.from_pretrained("owner/model")
 
 
-def test_only_the_named_gguf_file_is_fetched(tmp_path, monkeypatch):
-    gguf_writer.write(tmp_path / "m.gguf", tiny_models.build(), "Q4_0")
-    requests = serve(monkeypatch, tmp_path, answer(404))
+def test_only_the_named_gguf_file_is_fetched(hub):
+    gguf_writer.write(hub.folder / "m.gguf", tiny_models.build(), "Q4_0")
     assert woqgemm.from_pretrained("owner/model/m.gguf").lm_head.format == "int4"
-    assert requests == [("m.gguf", None)]
+    assert woqgemm.from_pretrained("owner/model", gguf_file="m.gguf").lm_head.format == "int4"
+    assert {name for name, _ in hub.asked} == {"m.gguf"}

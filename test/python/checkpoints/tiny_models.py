@@ -40,6 +40,8 @@ _SIZES = {
     "gpt_oss": _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4},
     "gemma2": _DECODER,
     "gpt2": {"vocab_size": VOCAB, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 32},
+    "falcon": {k: v for k, v in _ENCODER.items() if k != "intermediate_size"},
+    "t5": {"vocab_size": VOCAB, "d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": 1},
     "bert": _ENCODER,
     "nomic_bert": _ENCODER,
     "whisper": {
@@ -58,6 +60,7 @@ _SIZES = {
 _CLASSES = {
     "bert": transformers.AutoModelForMaskedLM,
     "nomic_bert": transformers.AutoModelForMaskedLM,
+    "t5": transformers.AutoModelForSeq2SeqLM,
     "whisper": transformers.AutoModelForSpeechSeq2Seq,
 }
 
@@ -103,6 +106,8 @@ def logits(model):
     if model.config.model_type == "whisper":
         audio = torch.randn(2, 8, 32, generator=torch.Generator().manual_seed(0))
         return model(audio.to(model.dtype), decoder_input_ids=TOKENS).logits
+    if model.config.model_type == "t5":
+        return model(TOKENS, decoder_input_ids=TOKENS).logits
     return model(TOKENS).logits
 
 

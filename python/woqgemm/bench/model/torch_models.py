@@ -17,7 +17,7 @@ from torch._inductor.codecache import PyCodeCache
 
 from woqgemm.bench.model import seeded
 from woqgemm.bench.model.request import Request
-from woqgemm.checkpoints import from_pretrained
+from woqgemm.integrations.pretrained import from_pretrained
 from woqgemm.measuring.timing import Unavailable
 from woqgemm.models import WoqLinear, decode, decode_llama
 from woqgemm.models.experts import WoqExperts

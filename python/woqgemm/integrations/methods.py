@@ -1,0 +1,94 @@
+"""Corrects the methods of a transformers model that take every weight for a float parameter."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from woqgemm.models import WoqEmbedding, WoqLinear
+from woqgemm.models.experts import WoqExperts
+from woqgemm.models.weight_view import WeightView
+
+
+class _Method:
+    """Bound to one model without a cycle, so that the model is freed with its last reference."""
+
+    def __init__(self, function: Callable[..., Any], model: nn.Module) -> None:
+        self.function, self.model = function, weakref.ref(model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.model(), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Method, (self.function, self.model())
+
+
+def num_parameters(
+    model: Any, only_trainable: bool = False, exclude_embeddings: bool = False
+) -> int:
+    count: int = type(model).num_parameters(model, only_trainable, exclude_embeddings)
+    if only_trainable:
+        return count
+    sizes, tables = {}, set()
+    for module in model.modules():
+        if isinstance(module, WoqExperts):
+            sizes[id(module)] = sum(weight.shape.numel() for _, weight in module.weights())
+        elif isinstance(module, WoqLinear | WoqEmbedding):
+            layer = module.linear if isinstance(module, WoqEmbedding) else module
+            sizes[id(layer.packed)] = layer.in_features * layer.out_features
+            if exclude_embeddings and layer is not module:
+                tables.add(id(layer.packed))
+    return count + sum(size for key, size in sizes.items() if key not in tables)
+
+
+def get_expanded_tied_weights_keys(model: Any, all_submodels: bool = False) -> dict[str, str]:
+    """transformers would look for these names among the parameters."""
+    if all_submodels:
+        return dict(type(model).get_expanded_tied_weights_keys(model, True))
+    ties = getattr(model.config, "tie_word_embeddings", False) and model._tied_weights_keys
+    return dict(model.all_tied_weights_keys) if ties else {}
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "num_parameters": num_parameters,
+    "get_expanded_tied_weights_keys": get_expanded_tied_weights_keys,
+    # transformers refuses these for any quantized model; here they set the activations' dtype.
+    "half": nn.Module.half,
+    "float": nn.Module.float,
+}
+
+
+def quantized_parts(model: nn.Module) -> list[Any]:
+    from transformers import PreTrainedModel
+
+    return [
+        part
+        for part in model.modules()
+        if isinstance(part, PreTrainedModel)
+        and any(isinstance(m, WoqLinear | WoqEmbedding | WoqExperts) for m in part.modules())
+    ]
+
+
+def install(model: Any) -> None:
+    for name, function in _METHODS.items():
+        setattr(model, name, _Method(function, model))
+    # Tying a packed weight to a float one again would replace one of them.
+    ties = {t: s for t, s in model.all_tied_weights_keys.items() if _is_tied(model, t, s)}
+    model.all_tied_weights_keys = ties
+
+
+def uninstall(model: Any) -> None:
+    for name in _METHODS:
+        vars(model).pop(name, None)
+    vars(model.config).pop("_is_quantized", None)
+
+
+def _is_tied(model: Any, *names: str) -> bool:
+    try:
+        first, second = map(model.get_parameter_or_buffer, names)
+    except AttributeError:  # the caller has taken a head away
+        return False
+    if isinstance(first, WeightView) and isinstance(second, WeightView):
+        return first.layer.packed is second.layer.packed
+    return first is second

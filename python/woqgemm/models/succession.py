@@ -1,0 +1,49 @@
+"""What a quantized module takes over from the float one, and how it gives that back."""
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+
+_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+    "_is_full_backward_hook",
+)
+
+
+def hand_over(new: nn.Module, old: nn.Module) -> None:
+    """The mode and the hooks. transformers must not take `new` for one that needs random values."""
+    new.__dict__.update({name: getattr(old, name) for name in _HOOKS}, _is_hf_initialized=True)
+    new.train(old.training)
+
+
+def take_over(new: nn.Module, old: nn.Module) -> None:
+    """Also keeps `old` without its values, though not as a child."""
+    hand_over(new, old)
+    if type(old) is not nn.Linear:
+        new.__dict__["_original"] = refilled(old, {n: p.to("meta") for n, p in _own(old).items()})
+
+
+def original_of(module: nn.Module) -> Any:
+    """What `module` replaced, on the meta device; None for an nn.Linear."""
+    return vars(module).get("_original")
+
+
+def refilled(module: nn.Module, values: dict[str, Tensor]) -> Any:
+    """A copy of `module` with other values for these parameters."""
+    result = copy.copy(module)
+    result._parameters = module._parameters | {
+        name: value if isinstance(value, nn.Parameter) else nn.Parameter(value.detach())
+        for name, value in values.items()
+    }
+    return result
+
+
+def _own(module: nn.Module) -> dict[str, nn.Parameter]:
+    return dict(module.named_parameters(recurse=False))
