@@ -1,5 +1,6 @@
 """Corrects the methods of a transformers model that take every weight for a float parameter."""
 
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -50,9 +51,22 @@ def get_expanded_tied_weights_keys(model: Any, all_submodels: bool = False) -> d
     return dict(model.all_tied_weights_keys) if ties else {}
 
 
+def train(model: Any, mode: bool = True) -> Any:
+    """PEFT trains the parameters of each of its `modules_to_save`, and would find none."""
+    for name, module in model.named_modules() if mode else ():
+        if isinstance(module, WoqLinear | WoqEmbedding) and ".modules_to_save." in name:
+            warnings.warn(
+                f"{name.partition('.modules_to_save.')[0]} is quantized, so its weight is frozen; "
+                "name it in skip to train it",
+                stacklevel=3,
+            )
+    return type(model).train(model, mode)
+
+
 _METHODS: dict[str, Callable[..., Any]] = {
     "num_parameters": num_parameters,
     "get_expanded_tied_weights_keys": get_expanded_tied_weights_keys,
+    "train": train,
     # transformers refuses these for any quantized model; here they set the activations' dtype.
     "half": nn.Module.half,
     "float": nn.Module.float,

@@ -130,7 +130,7 @@ def test_gpt_oss_mxfp4_is_transformers_own_dequantization(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"format": "int3"}, "int3"),
+        ({"format": "int7"}, "int7"),
         ({"format": "int4", "group_size": 24}, "24"),
         ({"precision": "fast"}, "fast"),
         ({"dtype": torch.int8}, "dtype is torch.int8"),

@@ -266,3 +266,50 @@ def test_the_weights_are_freed_with_the_model(tmp_path, quantized):
     weight = weakref.ref(model.lm_head.packed)
     del model
     assert weight() is None
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "t5"])
+def test_the_other_methods_do_as_in_the_float_model(tmp_path, quantized, kind):
+    original = tiny_models.save(tmp_path, kind, tie_word_embeddings=True)
+    model = quantized(auto=type(original))
+    expected = logits(model)
+    calls = {
+        "add_model_tags": ["tag"],
+        "can_generate": [],
+        "get_correct_attn_implementation": [None],
+        "get_correct_experts_implementation": [None],
+        "get_expanded_tied_weights_keys": [True],
+        "get_experts_implementation": [],
+        "set_experts_implementation": ["eager"],
+        "set_attn_implementation": ["eager"],
+        "gradient_checkpointing_enable": [],
+        "gradient_checkpointing_disable": [],
+        "enable_input_require_grads": [],
+        "disable_input_require_grads": [],
+        "initialize_weights": [],
+        "post_init": [],
+        "is_backend_compatible": [],
+        "warn_if_padding_and_no_attention_mask": [TOKENS, None],
+    }
+    for name, arguments in calls.items():
+        assert getattr(model, name)(*arguments) == getattr(original, name)(*arguments), name
+    for name in ("device", "dtype", "is_gradient_checkpointing", "supports_tp_plan"):
+        assert getattr(model, name) == getattr(original, name), name
+    for each in (model, original):
+        each.set_decoder(each.get_decoder())
+    assert type(model.get_encoder()) is type(original.get_encoder())
+    assert model.retrieve_modules_from_names(["lm_head.weight"]) == [model.lm_head]
+    head = model.get_parameter_or_buffer("lm_head.weight")
+    assert reference.relative_error(head, original.lm_head.weight.detach().double()) < 0.01
+    torch.testing.assert_close(logits(model), expected, atol=5e-5, rtol=1e-4)
+    assert logits(model.bfloat16()).dtype == torch.bfloat16
+
+
+def test_position_embeddings_are_resized(tmp_path, quantized):
+    config = transformers.DistilBertConfig(vocab_size=VOCAB, dim=48, hidden_dim=64, n_layers=1)
+    transformers.DistilBertForMaskedLM(config).save_pretrained(tmp_path)
+    model = quantized(auto=transformers.DistilBertForMaskedLM)
+    expected = logits(model)
+    model.resize_position_embeddings(600)
+    assert len(model.get_position_embeddings().weight) == 600
+    assert torch.equal(logits(model), expected)
