@@ -5,6 +5,7 @@ from woqgemm.codegen.formats import FORMATS
 DEFAULT_GROUP_SIZES = {
     name: row.group_size or row.usual_group_size or None for name, row in FORMATS.items()
 }
+RECIPE = "4bit"  # for a whole model: each layer gets one of the formats
 
 # Both in the order of their numbers in <woq/types.h>. A dtype maps to its name in torch.
 PRECISIONS = ("auto", "exact", "int16", "int8", "bf16")

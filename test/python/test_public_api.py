@@ -20,7 +20,7 @@ HEADERS = ROOT / "csrc/include/woq"
 def parameters(name, function):
     """A line for each, so that a new keyword or a new last argument changes no old line."""
     for i, p in enumerate(inspect.signature(function).parameters.values()):
-        place = "keyword" if p.kind is p.KEYWORD_ONLY else i
+        place = "keyword" if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD) else i
         yield f"{name}({place}: {p.replace(annotation=p.empty)})"
 
 

@@ -13,6 +13,7 @@ from transformers.utils import logging
 from woqgemm.checkpoints import conversions
 from woqgemm.checkpoints.blueprint import Blueprint
 from woqgemm.checkpoints.float_parts import Withheld
+from woqgemm.checkpoints.lending import lending
 from woqgemm.errors import naming
 from woqgemm.models import WoqLinear, experts, selection, slices, tensor_parallel, tie_embedding
 from woqgemm.models.convert import is_head
@@ -62,6 +63,9 @@ class Assembly:
 
     def run(self) -> None:
         self.withheld.release()
+        if self.request.calibration is not None:
+            with lending(self.model, lambda name: self.blueprint.read(name).to(self._dtype(name))):
+                self.request.calibrate(self.model)
         silent = True if self.ranks and self.ranks.rank > 0 else None  # None asks for a terminal
         total = sum(size for size, _ in self.steps)
         with logging.tqdm(
@@ -123,19 +127,22 @@ class Assembly:
             names |= stacked if module in blueprint.expert_keys else stacked & blueprint.keys.keys()
         return names
 
+    def _dtype(self, parameter: str) -> torch.dtype:
+        in_fp32 = selection.is_listed(parameter, self.in_fp32)
+        return torch.float32 if in_fp32 else self.blueprint.tensors[parameter].dtype
+
     def _options(self, layer: str) -> dict[str, Any]:
-        name = f"{layer}.weight"
-        in_fp32 = selection.is_listed(name, self.in_fp32)
-        dtype = torch.float32 if in_fp32 else self.blueprint.tensors[name].dtype
-        return self.request.options | {"dtype": dtype}
+        return self.request.options | {"dtype": self._dtype(f"{layer}.weight")}
 
     def _quantized(self, value: Tensor | Weight, module: str, part: str = "") -> Weight:
+        head = not part and is_head(self.model, self.layers[module])
         if not isinstance(value, Tensor):
-            if module not in self.wanted or value.format == self.request.format:
+            if module not in self.wanted or self.request.accepts(
+                value, module + part, is_head=head
+            ):
                 return value
             self.rounded_again += 1
             value = value.dequantize()
-        head = not part and is_head(self.model, self.layers[module])
         return self.request.quantize(value, module + part, is_head=head)
 
     def _weight(self, layer: str, rows: Tensor | slice | None = None) -> Weight:
@@ -179,8 +186,7 @@ class Assembly:
             parameters = self.model.get_submodule(owner)._parameters
             if key is not None and leaf in parameters:
                 if weight is None:
-                    values = self.blueprint.entries[key].read_tensor()
-                    weight = nn.Parameter(values.to(dtype, copy=True))
+                    weight = nn.Parameter(self.blueprint.read(name).to(dtype, copy=True))
                 parameters[leaf] = weight
 
     def _put_block(self, block: tensor_parallel.Block) -> None:
@@ -203,15 +209,8 @@ class Assembly:
 
     def _stack_experts(self, name: str) -> None:
         module = self.model.get_submodule(name)
-        stacks = {
-            stack: torch.empty_like(getattr(module, stack), device="cpu")
-            for stack in ("gate_up_proj", "down_proj")
-        }
-        for (expert, projection), key in self.blueprint.expert_keys[name].items():
-            parts = experts.unstack(module, stacks[experts.stacked_name(projection)], projection)
-            parts[expert] = self.blueprint.entries[key].read_tensor()
-        for stack, values in stacks.items():
-            setattr(module, stack, nn.Parameter(values))
+        for stack in ("gate_up_proj", "down_proj"):
+            setattr(module, stack, nn.Parameter(self.blueprint.read(f"{name}.{stack}")))
 
     def _put_experts(self, name: str) -> None:
         old, entries = self.model.get_submodule(name), self.blueprint.entries

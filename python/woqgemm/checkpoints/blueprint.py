@@ -76,6 +76,21 @@ class Blueprint(Places):
     def key_of(self, layer: str) -> str | None:
         return next((self.keys[name] for name in self.sharers(layer) if name in self.keys), None)
 
+    def read(self, name: str) -> torch.Tensor:
+        """The float values of a parameter, which may be a view of a mapped file."""
+        wanted = self.tensors[name]
+        owner, _, leaf = name.rpartition(".")
+        if owner not in self.expert_keys:
+            key = next(self.keys[n] for n in self._names[id(wanted)] if n in self.keys)
+            values = self.entries[key].read_tensor()
+            return values.T if self.entries[key].quantized and self._is_conv1d(wanted) else values
+        module, stacked = self.model.get_submodule(owner), torch.empty_like(wanted, device="cpu")
+        for (expert, projection), key in self.expert_keys[owner].items():
+            if experts.stacked_name(projection) == leaf:
+                parts = experts.unstack(module, stacked, projection)
+                parts[expert] = self.entries[key].read_tensor()
+        return stacked
+
     def _is_stored(self, name: str) -> bool:
         module, _, leaf = name.rpartition(".")
         if module in self.expert_keys and leaf in ("gate_up_proj", "down_proj"):

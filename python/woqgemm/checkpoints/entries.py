@@ -38,7 +38,6 @@ class Checkpoint:
 
     config: dict[str, Any]
     entries: dict[str, Entry]
-    rope_divisors: Tensor | None = None  # GGUF stores Llama 3's RoPE scaling as a tensor
 
     @property
     def quantized(self) -> bool:

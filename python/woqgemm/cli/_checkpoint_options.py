@@ -5,12 +5,22 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+from woqgemm.errors import naming
+from woqgemm.names import RECIPE
 
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name, a folder or a .gguf file")
     parser.add_argument("--revision", help="the branch, tag or commit of a hub model")
+    parser.add_argument(
+        "--calibration",
+        type=Path,
+        metavar="FILE",
+        help=f"a page of UTF-8 text that guides {RECIPE}",
+    )
     parser.add_argument(
         "--group-size", type=int, metavar="N", help="weights that share a scale; 0 is a whole row"
     )
@@ -26,7 +36,11 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
 
 def quantization_options(args: argparse.Namespace) -> dict[str, Any]:
     group_size = "auto" if args.group_size is None else args.group_size or None
-    return {"group_size": group_size, "symmetric": not args.asymmetric, "skip": args.skip}
+    options = {"group_size": group_size, "symmetric": not args.asymmetric, "skip": args.skip}
+    if args.calibration is not None:
+        with naming(args.calibration):
+            options["calibration"] = args.calibration.read_text(encoding="utf-8-sig")
+    return options
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from woqgemm.cli._checkpoint_options import (
     plain_notices,
     quantization_options,
 )
-from woqgemm.names import DEFAULT_GROUP_SIZES
+from woqgemm.names import DEFAULT_GROUP_SIZES, RECIPE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
         type=str.lower,
-        choices=tuple(DEFAULT_GROUP_SIZES),
+        choices=(RECIPE, *DEFAULT_GROUP_SIZES),
         metavar="FORMAT",
         help="one of %(choices)s; by default a quantized checkpoint's own, or else int8",
     )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from woqgemm.checkpoints import require_extra
+from woqgemm.models.request import Calibration, encode
 from woqgemm.models.tensor_parallel import Ranks
 from woqgemm.weights import GroupSize
 
@@ -24,6 +25,7 @@ def from_pretrained(
     skip: str | Iterable[str] = (),
     precision: str = "auto",
     batch_invariant: bool = False,
+    calibration: Calibration = None,
     dtype: torch.dtype | None = None,
     model_class: type | None = None,
     revision: str | None = None,
@@ -36,7 +38,7 @@ def from_pretrained(
     `skip` stay as they are stored. `dtype` is that of the activations and of all that is not
     quantized, and `model_class` a transformers class; both default to the checkpoint's. With a
     `process_group`, each of its ranks holds one share of the model. The options from `group_size`
-    to `batch_invariant` are those of `quantize_model`, and any other goes to transformers.
+    to `calibration` are those of `quantize_model`, and any other goes to transformers.
     """
     require_extra()
     from woqgemm.checkpoints import reader
@@ -50,6 +52,7 @@ def from_pretrained(
         skip=skip,
         precision=precision,
         batch_invariant=batch_invariant,
+        calibration=calibration,
     )
     dtype = _dtype(options.pop("torch_dtype", None) if dtype is None else dtype)
     ranks = None if process_group is None else Ranks.of(process_group)
@@ -85,9 +88,12 @@ def _load(
 ) -> Any:
     from woqgemm.checkpoints import config as configs
     from woqgemm.checkpoints.float_parts import Unread
+    from woqgemm.checkpoints.tokenizer import load_tokenizer
 
     config = configs.choose_config(checkpoint.config, options)
     dtype = dtype or configs.own_dtype(config, checkpoint.entries)
+    if isinstance(text := quantization._calibration, str):
+        quantization._calibration = encode(load_tokenizer(source, config), text)
     # Building it once says which class an auto class stands for, and whether the config is sound.
     empty = configs.empty_model(model_class or configs.own_class(config), config, dtype)
     generation = configs.generation_config(source, checkpoint) if empty.can_generate() else None
@@ -101,10 +107,6 @@ def _load(
     result = type(empty).from_pretrained(None, **options)
     model = result[0] if options.get("output_loading_info") else result
     model.name_or_path = model.config.name_or_path = source.name
-    if checkpoint.rope_divisors is not None:
-        for name, buffer in model.named_buffers():
-            if name.endswith("inv_freq"):
-                buffer /= checkpoint.rope_divisors
     return result
 
 

@@ -18,7 +18,7 @@ from woqgemm.checkpoints.entries import Checkpoint
 from woqgemm.checkpoints.settings import Settings
 from woqgemm.integrations import methods
 from woqgemm.models.convert import dequantize_model
-from woqgemm.models.request import Request
+from woqgemm.models.request import Calibration, Request
 from woqgemm.models.tensor_parallel import Ranks
 from woqgemm.weights import GroupSize
 
@@ -53,18 +53,20 @@ class WoqConfig(QuantizationConfigMixin):  # type: ignore[misc]
         skip: str | Iterable[str] = (),
         precision: str = "auto",
         batch_invariant: bool = False,
+        calibration: Calibration = None,
     ) -> None:
         self.quant_method = packed.METHOD
         self.format, self.group_size, self.symmetric = format, group_size, symmetric
         self.skip = [skip] if isinstance(skip, str) else list(skip)
         self.precision, self.batch_invariant = precision, batch_invariant
+        self._calibration = calibration  # no part of a config that is printed or saved
         self._request()
 
     def _options(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k != "quant_method" and k[0] != "_"}
 
     def _request(self) -> Request:
-        return Request(**self._options())
+        return Request(**self._options(), calibration=self._calibration)
 
     def to_dict(self) -> dict[str, Any]:
         return dict(self._stored or {"quant_method": self.quant_method} | self._options())

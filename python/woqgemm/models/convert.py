@@ -14,7 +14,7 @@ from woqgemm.models.adopt import adopt
 from woqgemm.models.embedding import WoqEmbedding, float_class, tie_embedding
 from woqgemm.models.heap import release_free_memory
 from woqgemm.models.linear import WoqLinear
-from woqgemm.models.request import Request
+from woqgemm.models.request import Calibration, Request
 from woqgemm.models.succession import hand_over, original_of, refilled, take_over
 from woqgemm.weights import GroupSize, PackedWeight, QuantizedWeight
 
@@ -28,12 +28,16 @@ def quantize_model(
     skip: str | Iterable[str] = (),
     precision: str = "auto",
     batch_invariant: bool = False,
+    calibration: Calibration = None,
 ) -> Any:
     """Turns each nn.Linear and Conv1D of `model` into a WoqLinear, in place, and returns `model`.
 
     A layer that torchao quantized keeps its codes; with `format=None`, only those are taken.
     `skip` names modules to leave alone, with all that is in them: "lm_head", "layers.0" or
     "*_proj". An embedding that is tied to a layer goes on sharing its weight.
+
+    `format="4bit"` is a recipe that picks each layer's format and searches for its codes. A
+    `calibration` text, or its token ids, tells that search which inputs matter.
     """
     require_type("model", model, nn.Module)
     request = Request(
@@ -43,8 +47,11 @@ def quantize_model(
         skip=skip,
         precision=precision,
         batch_invariant=batch_invariant,
+        calibration=calibration,
     )
     alone = selection.left_alone(model, request.skip)
+    if calibration is not None:
+        request.calibrate(model)
     try:
         for names in selection.layers_by_weight(model, alone):
             with _converting(names[0]):
@@ -132,7 +139,8 @@ def _convert_experts(model: nn.Module, names: list[str], request: Request) -> nn
 
 def _tell_transformers(model: nn.Module, request: Request) -> None:
     """Gives a transformers model the quantizer that `from_pretrained` would have given it."""
-    if "transformers.modeling_utils" not in sys.modules:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if not modeling or not any(isinstance(m, modeling.PreTrainedModel) for m in model.modules()):
         return
     from transformers.quantizers import AutoHfQuantizer
 

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from woqgemm.errors import require_type
 from woqgemm.models.linear import WoqLinear
-from woqgemm.weights import GroupSize, QuantizedWeight, quantize
+from woqgemm.quantization import RECIPE, input_mean_squares, quantize_4bit
+from woqgemm.weights import GroupSize, PackedWeight, QuantizedWeight, quantize
+
+Calibration = str | Tensor | None  # a text, or its token ids
 
 
 class Request:
@@ -23,17 +26,63 @@ class Request:
         skip: str | Iterable[str] = (),
         precision: str = "auto",
         batch_invariant: bool = False,
+        calibration: Calibration = None,
     ) -> None:
         require_type("format", format, str, optional=True)
+        if not isinstance(calibration, Tensor):
+            require_type("calibration", calibration, str, optional=True)
+        if format == RECIPE and (group_size != "auto" or symmetric is not True):
+            raise ValueError(f"{RECIPE} chooses groups and offsets itself; give neither")
+        if format != RECIPE and calibration is not None:
+            raise ValueError(f"format is {format!r}; calibration is only for {RECIPE!r}")
         self.format, self.group_size, self.symmetric = format, group_size, symmetric
         self.skip = [skip] if isinstance(skip, str) else list(skip)
         for pattern in self.skip:
             require_type("an item of skip", pattern, str)
         self.options: dict[str, Any] = {"precision": precision, "batch_invariant": batch_invariant}
+        self.calibration = calibration
+        self._mean_squares: dict[str, Tensor] = {}
         with torch.device("cpu"):
             WoqLinear(self.quantize(torch.zeros(1, 32), ""), **self.options)
 
+    def calibrate(self, model: Any) -> None:
+        """Runs the float model on the calibration text."""
+        if not hasattr(model, "main_input_name"):
+            raise ValueError(f"calibration needs a transformers model, not {type(model).__name__}")
+        ids: Any = self.calibration
+        if isinstance(ids, str):
+            if not model.name_or_path:
+                raise ValueError("this model has no name to find a tokenizer by; give token ids")
+            from transformers import AutoTokenizer
+
+            ids = encode(AutoTokenizer.from_pretrained(model.name_or_path), ids)
+        if ids.dtype not in (torch.int32, torch.int64):
+            raise ValueError(f"calibration has dtype {ids.dtype}; token ids are int64 or int32")
+        size = getattr(model.config.get_text_config(), "vocab_size", None)
+        if size and (outside := ids[(ids < 0) | (ids >= size)]).numel():
+            raise ValueError(f"calibration has the token id {outside[0]}; the model has {size}")
+        self._mean_squares = input_mean_squares(model, ids)
+
     def quantize(self, weight: Tensor, name: str, *, is_head: bool = False) -> QuantizedWeight:
         """`name` is the layer's. With no format, what has to be quantized becomes int8."""
+        if self.format == RECIPE:
+            squares = self._mean_squares.get(name)
+            name = name.removesuffix(".base_layer")  # PEFT's name for a layer under an adapter
+            return quantize_4bit(weight, name, is_head=is_head, mean_squares=squares)
         format = self.format or "int8"
         return quantize(weight, format=format, group_size=self.group_size, symmetric=self.symmetric)
+
+    def accepts(self, weight: QuantizedWeight | PackedWeight, name: str, *, is_head: bool) -> bool:
+        """Whether a stored weight has the format that it would be given."""
+        if self.format != RECIPE:
+            return weight.format == self.format
+        no_rows = torch.empty(0, weight.in_features, device="cpu")
+        return weight.format == self.quantize(no_rows, name, is_head=is_head).format
+
+
+def encode(tokenizer: Any, text: str) -> Tensor:
+    ids = tokenizer(text, verbose=False)["input_ids"]
+    # From a folder with no tokenizer, transformers makes one that has only special tokens.
+    if set(ids) <= set(tokenizer.all_special_ids):
+        raise ValueError("the model's tokenizer finds no tokens in the calibration text")
+    return torch.tensor(ids, device="cpu")

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from woqgemm.blocks import join_blocks
 from woqgemm.codegen.formats import FORMATS
+from woqgemm.names import RECIPE
 from woqgemm.quantization.search import Grid, search
 from woqgemm.weights import QuantizedWeight
-
-RECIPE = "4bit"
 
 _GRIDS = {
     "q4_k": Grid(bits=4, group_size=32, scale_steps=63, has_minimums=True),
