@@ -13,16 +13,30 @@ from woqgemm.models.weight_view import WeightView
 
 
 class _Method:
-    """Bound to one model without a cycle, so that the model is freed with its last reference."""
+    """Bound weakly to one model, so that the model is freed with its last reference.
 
-    def __init__(self, function: Callable[..., Any], model: nn.Module) -> None:
-        self.function, self.model = function, weakref.ref(model)
+    In `load().half()` that comes between the look-up and the call. So this holds the model's
+    attributes, and leaves them when the model goes; a later call makes a model of them again.
+    """
+
+    def __init__(self, name: str, model: nn.Module) -> None:
+        state = vars(model)
+        self.name, self.kind, self.state = name, type(model), state
+        self.model = weakref.ref(model, lambda _: state.pop(name, None))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.model(), *args, **kwargs)
+        if (model := self.model()) is None:
+            model = object.__new__(self.kind)
+            model.__dict__, self.model = self.state, weakref.ref(model)
+            _bind(model)
+        return _METHODS[self.name](model, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Method, (self.function, self.model())
+        return _Method, (self.name, self.model())
+
+
+def _bind(model: nn.Module) -> None:
+    vars(model).update({name: _Method(name, model) for name in _METHODS})
 
 
 def num_parameters(
@@ -85,8 +99,7 @@ def quantized_parts(model: nn.Module) -> list[Any]:
 
 
 def install(model: Any) -> None:
-    for name, function in _METHODS.items():
-        setattr(model, name, _Method(function, model))
+    _bind(model)
     # Tying a packed weight to a float one again would replace one of them.
     ties = {t: s for t, s in model.all_tied_weights_keys.items() if _is_tied(model, t, s)}
     model.all_tied_weights_keys = ties

@@ -72,7 +72,7 @@ class WeightView(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"WeightView({list(self.shape)}, {self.dtype}, of {self.layer.packed_weight})"
 
     # Having this at all keeps nn.TransformerEncoderLayer off its fused float path.

@@ -260,8 +260,10 @@ def test_gradients_reach_the_embeddings_with_checkpointing(tmp_path, quantized):
 
 
 def test_the_weights_are_freed_with_the_model(tmp_path, quantized):
-    tiny_models.save(tmp_path)
-    model = quantized()
+    original = tiny_models.save(tmp_path)
+    assert quantized().num_parameters() == original.num_parameters()
+    model = quantized().half().train()  # of models that nothing else holds
+    assert model.dtype == torch.float16 and model.num_parameters() == original.num_parameters()
     gc.collect()
     weight = weakref.ref(model.lm_head.packed)
     del model
