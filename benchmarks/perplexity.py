@@ -2,13 +2,16 @@
 
 The text is the part of the Python Language Reference that the standard library carries as
 `pydoc_data.topics` (copyright the Python Software Foundation, under the PSF License).
+Calibration gets a text of another kind, that licence.
 """
 
 import argparse
 import hashlib
 import math
 import platform
+import sysconfig
 from collections.abc import Iterator
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -22,21 +25,37 @@ import woqgemm
 TOPICS = ("objects", "execmodel", "types", "specialnames")
 WEIGHTS: dict[str, dict[str, Any]] = {
     "int8": {"format": "int8"},
+    "4bit": {"format": "4bit"},
+    "4bit, calibrated": {"format": "4bit", "calibration": True},
     "int4": {"format": "int4"},
     "int4, groups of 32, zero points": {"format": "int4", "group_size": 32, "symmetric": False},
-    "int4, float head and embedding": {"format": "int4", "skip": "lm_head"},
     "mxfp4": {"format": "mxfp4"},
     "nf4": {"format": "nf4"},
 }
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 # With fp32 activations a row shows its precision alone, and "auto" would be "exact".
-ARITHMETIC = (("fp32", "exact"), ("fp32", "int16"), ("fp32", "int8"), ("bf16", "auto"))
+ARITHMETIC = {"exact": "fp32", "int16": "fp32", "int8": "fp32", "auto": "bf16"}
+CALIBRATION_TOKENS = 512
 
 
 def log_probabilities(model: Any, windows: Tensor) -> Iterator[Tensor]:
     """For each window, of the token after each but the last."""
     for window in windows:
         yield model(window[None], use_cache=False).logits[0, :-1].float().log_softmax(-1)
+
+
+def bits_a_parameter(model: Any, count: int) -> float:
+    """Packed weights at their size in memory, and the other parameters at 16 bits."""
+    layers = [layer for layer in model.modules() if isinstance(layer, woqgemm.WoqLinear)]
+    packed = {layer.packed_weight.data.data_ptr(): layer.packed_weight for layer in layers}
+    rest = count - sum(weight.shape.numel() for weight in packed.values())
+    return (8 * sum(weight.data.nbytes for weight in packed.values()) + 16 * rest) / count
+
+
+def calibration_text(tokenizer: Any) -> str:
+    licence = Path(sysconfig.get_path("stdlib"), "LICENSE.txt").read_text(encoding="utf-8")
+    tokens = tokenizer(" ".join(licence.split()), add_special_tokens=False, verbose=False).input_ids
+    return tokenizer.decode(tokens[:CALIBRATION_TOKENS])
 
 
 def print_row(label: str, found: Iterator[Tensor], baseline: list[Tensor], windows: Tensor) -> None:
@@ -56,6 +75,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--windows", type=int, default=4)
     parser.add_argument("--window-tokens", type=int, default=512)
+    parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=WEIGHTS, metavar="NAME")
+    parser.add_argument("--precisions", nargs="+", choices=ARITHMETIC, default=ARITHMETIC)
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
 
@@ -70,18 +91,26 @@ def main() -> None:
     print(
         f"{args.model}; {count} tokens from Python {platform.python_version()}, sha256 {digest}\n"
     )
-    print("| weights | activations | precision | perplexity | KL divergence | same top token |")
-    print("|---|---|---|---:|---:|---:|")
+    print(
+        "| weights | bits | activations | precision | perplexity | KL divergence | same top token |"
+    )
+    print("|---|---:|---|---|---:|---:|---:|")
 
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     baseline = list(log_probabilities(model, windows))
-    print_row("float | fp32 |", iter(baseline), baseline, windows)
-    for name, options in WEIGHTS.items():
-        for activations, precision in ARITHMETIC:
+    parameters = model.num_parameters()
+    print_row("float | | fp32 |", iter(baseline), baseline, windows)
+    for name in args.weights:
+        options = WEIGHTS[name]
+        if "calibration" in options:
+            options = options | {"calibration": calibration_text(tokenizer)}
+        for precision in args.precisions:
+            activations = ARITHMETIC[precision]
             model = woqgemm.from_pretrained(
                 args.model, precision=precision, dtype=DTYPES[activations], **options
             )
-            label = f"{name} | {activations} | `{precision}`"
+            bits = bits_a_parameter(model, parameters)
+            label = f"{name} | {bits:.2f} | {activations} | `{precision}`"
             print_row(label, log_probabilities(model, windows), baseline, windows)
 
 

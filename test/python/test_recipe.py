@@ -94,7 +94,7 @@ def test_inputs_that_were_all_zero_weight_nothing():
         ("model.layers.3.self_attn.q_proj", "q4_k"),
         ("model.layers.3.self_attn.k_proj", "q5_k"),
         ("model.layers.3.self_attn.qkv_proj", "q5_k"),
-        ("model.layers.3.mlp.up_proj", "q5_k"),
+        ("model.layers.3.mlp.up_proj", "q4_k"),
         ("model.layers.3.mlp.experts.2.up_proj", "q4_k"),
         ("transformer.h.0.attn.c_proj", "q4_k"),
         ("transformer.h.0.mlp.c_proj", "q5_k"),

@@ -21,9 +21,7 @@ _GRIDS = {
 _VALUES = r"v_proj|value|v_lin|wv|v"
 _KEYS = r"k_proj|key|k_lin|wk|k|qkv_proj|qkv|Wqkv|query_key_value|c_attn|kv_b_proj"
 _DOWN = r"down_proj|fc2|lin2|wo|w2|dense_4h_to_h|fc_out|mlp\.c_proj|mlp\.Wo|\d+\.output\.dense"
-# An expert's gate and up are multiplied as one, which takes one format.
-_UP = r"(?:mlp|feed_forward)\.up_proj|wi_1"
-_FORMATS = {"q6_k": _VALUES, "q5_k": f"{_KEYS}|{_DOWN}|{_UP}"}
+_FORMATS = {"q6_k": _VALUES, "q5_k": f"{_KEYS}|{_DOWN}"}
 _SLAB_WEIGHTS = 1 << 17  # searched at a time, so that the temporaries stay in the L2 cache
 _LARGEST = 1e7  # under what 4-bit codes, 6-bit scales and a half reach together
 
