@@ -6,22 +6,24 @@ import gguf
 import torch
 from torch import Tensor
 
+from woqgemm.codegen.formats import FORMATS
 from woqgemm.nibbles import join_nibbles
 from woqgemm.weights import QuantizedWeight, quantize
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 WIDENED_BYTES = 1 + 4 / 32  # of a weight whose type becomes int8, with its share of a scale
 _AS_PLAIN_CODES = ("Q8_0", "Q4_0", "Q4_1", "MXFP4")  # int8, int4 and mxfp4 hold these
+_AS_BLOCKS = {row.block.gguf_type: name for name, row in FORMATS.items() if row.block}
 _BLOCK = 32
 _SLAB_WEIGHTS = 1 << 20  # converted at a time, so that temporaries stay a few MB
 
 
 def is_held_as_stored(kind: Any) -> bool:
-    return kind.name in (*FLOATS, *_AS_PLAIN_CODES)
+    return kind.name in (*FLOATS, *_AS_PLAIN_CODES, *_AS_BLOCKS)
 
 
 def takes_scale(kind: Any) -> bool:
-    return kind.name in FLOATS
+    return kind.name in (*FLOATS, "NVFP4")
 
 
 def decode(data: Tensor, kind: Any, scale: float | None = None) -> Tensor | QuantizedWeight:
@@ -29,8 +31,16 @@ def decode(data: Tensor, kind: Any, scale: float | None = None) -> Tensor | Quan
     if kind.name in FLOATS or data.dim() != 2:
         values = dequantize(data, kind)
         return values if scale is None else values.float() * scale
-    if kind.name not in _AS_PLAIN_CODES:
+    if kind.name in _AS_PLAIN_CODES:
+        return _to_plain_codes(data, kind)
+    if kind.name not in _AS_BLOCKS:
         return _to_int8(data, kind)
+    if scale is None and takes_scale(kind):
+        scale = 1.0
+    return QuantizedWeight(data, scale, _AS_BLOCKS[kind.name])
+
+
+def _to_plain_codes(data: Tensor, kind: Any) -> QuantizedWeight:
     # A block is its scale, for Q4_1 its offset, then 32 codes.
     blocks = data.unflatten(1, (-1, gguf.GGML_QUANT_SIZES[kind][1]))
     if kind.name == "MXFP4":

@@ -2,7 +2,6 @@
 
 import gguf
 import gguf_writer
-import numpy as np
 import pytest
 import reference
 import tiny_models
@@ -54,25 +53,64 @@ def test_a_file_in_parts_loads_and_a_missing_part_is_named(tmp_path):
         woqgemm.from_pretrained(tmp_path / "m-00001-of-00003.gguf")
 
 
-def test_other_types_become_int8_with_a_notice(tmp_path):
-    expected = tiny_models.build()
-    gguf_writer.write(tmp_path / "m.gguf", expected, "Q5_1")
-    with pytest.warns(UserWarning, match="held as int8.*16 of type Q5_1"):
+WHOLE_BLOCKS = {
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "head_dim": 64,
+    "num_hidden_layers": 1,
+}
+
+
+@pytest.mark.parametrize(
+    "kind", ["Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "NVFP4"]
+)
+def test_blocks_are_held_at_their_own_size(tmp_path, kind, recwarn):
+    expected = tiny_models.build(**WHOLE_BLOCKS, tie_word_embeddings=True)
+    gguf_writer.write(tmp_path / "m.gguf", expected, kind)
+    model = woqgemm.from_pretrained(tmp_path / "m.gguf")
+    assert not [warning for warning in recwarn if "GGUF" in str(warning.message)]
+    size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    for name, layer in model.named_modules():
+        if isinstance(layer, woqgemm.WoqLinear):
+            weight = layer.packed_weight
+            assert torch.equal(weight.dequantize(), float_weight(expected, name)), name
+            assert weight.format == kind.lower()
+            assert weight.data.nbytes <= 1.08 * weight.shape.numel() / size * block_bytes, name
+    assert reference.relative_error(logits(model), logits(expected).double()) < 1e-4
+
+
+def test_a_state_dict_that_holds_blocks_as_int8_still_loads(tmp_path, monkeypatch):
+    """0.1.0 widened K-quants as it read them, so the states that it saved have int8 codes."""
+    floats = tiny_models.build("mixtral", **WHOLE_BLOCKS, tie_word_embeddings=True)
+    gguf_writer.write(tmp_path / "m.gguf", floats, "Q4_K")
+    model = woqgemm.from_pretrained(tmp_path / "m.gguf")
+    monkeypatch.setattr(gguf_blocks, "_AS_BLOCKS", {})
+    with pytest.warns(UserWarning, match="held as int8"):
+        released = woqgemm.from_pretrained(tmp_path / "m.gguf")
+    model.load_state_dict(released.state_dict())
+    assert torch.equal(logits(model), logits(released))
+
+
+@pytest.mark.parametrize("kind", ["NVFP4", "F16"])
+def test_a_tensors_own_scale_is_applied(tmp_path, kind):
+    expected = tiny_models.build("mixtral", intermediate_size=64)
+    scales = {"blk.0.attn_q.scale": [0.25], "blk.1.ffn_down_exps.scale": [1, 2, 4, 8]}
+    gguf_writer.write(tmp_path / "m.gguf", expected, kind, extra=scales)
+    expected.model.layers[0].self_attn.q_proj.weight.data *= 0.25
+    expected.model.layers[1].mlp.experts.down_proj.data *= 2 ** torch.arange(4).view(4, 1, 1)
+    model = woqgemm.from_pretrained(tmp_path / "m.gguf", skip="*")
+    torch.testing.assert_close(logits(model), logits(expected), atol=5e-5, rtol=1e-4)
+
+
+def test_other_types_become_int8_with_a_notice_of_the_cost(tmp_path, monkeypatch):
+    monkeypatch.setattr(gguf_blocks, "_SLAB_WEIGHTS", 10_000)
+    expected = tiny_models.build(**WHOLE_BLOCKS)
+    gguf_writer.write(tmp_path / "m.gguf", expected, "IQ3_S")
+    with pytest.warns(UserWarning, match="held as int8.* 2.6 times their 0.2 MB: 9 of type IQ3_S"):
         model = woqgemm.from_pretrained(tmp_path / "m.gguf")
     assert model.lm_head.format == "int8"
     for name, values in weights_of(model).items():
         assert reference.relative_error(values, float_weight(expected, name)) < 0.007, name
-
-
-def test_k_quants_become_int8_a_slab_at_a_time(monkeypatch):
-    monkeypatch.setattr(gguf_blocks, "_SLAB_WEIGHTS", 1000)
-    kind = gguf.GGMLQuantizationType.Q6_K  # the package reads it, but cannot write it
-    blocks = np.random.default_rng(0).integers(0, 256, (7, 2, 210), dtype=np.uint8)
-    blocks[..., 208:] = np.array([0.01], dtype=np.float16).view(np.uint8)
-    data = blocks.reshape(7, -1)
-    expected = torch.from_numpy(gguf.dequantize(data, kind))
-    found = reference.dequantize(gguf_blocks.decode(torch.from_numpy(data), kind))
-    assert reference.relative_error(found, expected) < 0.007
 
 
 @pytest.mark.parametrize("kind", ["F16", "BF16"])

@@ -16,63 +16,19 @@ import woqgemm
 from woqgemm.checkpoints.gguf_splits import SPLITTINGS
 from woqgemm.checkpoints.source import Source
 from woqgemm.checkpoints.tokenizer import load_tokenizer
+from woqgemm.cli.main import main
 
 NORMAL, CONTROL = gguf.TokenType.NORMAL.value, gguf.TokenType.CONTROL.value
 BYTES = sorted(ByteLevel.alphabet())
 PIECES = [
     *("the", "The", "HTTP", "camelCase", "x", "I", "'s", "'S", "'LL", "'re", "'", "’s", "_id"),
     *("1", "22", "333", "1234567", "3.14", "٣٤", "²", "½", "０１"),
-    *(
-        " ",
-        " ",
-        " ",
-        "  ",
-        "     ",
-        " " * 21,
-        "\t",
-        "\n",
-        "\n\n",
-        "\r\n",
-        " \n",
-        "\u00a0",
-        "\u3000",
-    ),
-    *(
-        ".",
-        ",",
-        "!?",
-        "...",
-        "/",
-        "//",
-        "(",
-        "|",
-        "`",
-        "$",
-        "+=",
-        "<",
-        "#",
-        "-",
-        "…",
-        "。",
-        "，",
-        "€",
-    ),
-    *(
-        "é",
-        "É",
-        "e\u0301",
-        "Ärger",
-        "ßΩж",
-        "Ж",
-        "你好",
-        "かな",
-        "カ",
-        "한글",
-        "नमस्ते",
-        "עב",
-        "🙂",
-        "\u200d",
-    ),
+    *"   \t\n\u00a0\u3000",
+    *("  ", "     ", " " * 21, "\n\n", "\r\n", " \n"),
+    *".,/(|`$<#-…。，€",
+    *("!?", "...", "//", "+="),
+    *"éÉЖカ🙂\u200d",
+    *("e\u0301", "Ärger", "ßΩж", "你好", "かな", "한글", "नमस्ते", "עב"),
 ]
 
 
@@ -205,6 +161,23 @@ def test_an_answer_ends_at_the_end_of_a_turn(tmp_path, token, stops):
     assert len(whole) == 4 and whole[0] != whole[1]
     found = answer(write_model(tmp_path / "b.gguf", {whole[1]: token}))
     assert found == (whole[:2] if stops else whole)
+
+
+@pytest.mark.parametrize("options", [[], ["--raw"]])
+def test_the_command_adds_one_bos_and_stops_at_the_end_of_a_turn(tmp_path, capsys, options):
+    path, tokens = tmp_path / "m.gguf", [chr(33 + index) for index in range(tiny_models.VOCAB)]
+    keys = {"tokenizer.ggml.pre": "llama-bpe", "tokenizer.ggml.bos_token_id": 1}
+    keys["tokenizer.chat_template"] = "{{ bos_token }}{{ messages[0].content }}"
+    gguf_writer.write(path, tiny_models.build(), "Q8_0", keys=keys)
+    whole = woqgemm.from_pretrained(path).generate(torch.tensor([[1, 5, 6]]), max_new_tokens=4)
+    first, second = whole[0, 3:5].tolist()
+    tokens[second] = "<|eot_id|>"
+    keys["tokenizer.ggml.tokens"] = tokens
+    gguf_writer.write(tmp_path / "turn.gguf", tiny_models.build(), "Q8_0", keys=keys)
+    assert main(["generate", str(tmp_path / "turn.gguf"), "-p", "&'", "-n", "4", *options]) == 0
+    out, err = capsys.readouterr()
+    assert out == tokens[first] + "\n"
+    assert "prompt: 3 tokens" in err and "answer: 2 tokens" in err
 
 
 def test_gpt_oss_goes_on_after_its_reasoning(tmp_path):
