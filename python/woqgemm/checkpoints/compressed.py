@@ -1,28 +1,32 @@
-"""compressed-tensors, in both directions: int8, int4 and MXFP4 weights."""
+"""compressed-tensors: integer, FP8, MXFP4 and NVFP4 weights, and writing int8, int4 and MXFP4."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from woqgemm.checkpoints import words
-from woqgemm.checkpoints.entries import Entry, layers_with, take
+from woqgemm.blocks import join_blocks
+from woqgemm.checkpoints import fp8, words
+from woqgemm.checkpoints.entries import (
+    Entry,
+    drop_activation_scales,
+    layers_with,
+    take,
+    warn_of_activations,
+)
 from woqgemm.checkpoints.settings import Settings
+from woqgemm.codegen.formats import FORMATS
 from woqgemm.errors import naming
+from woqgemm.nibbles import split_nibbles
 from woqgemm.weights import QuantizedWeight
 
-_LAYOUTS = ("pack-quantized", "int-quantized", "naive-quantized", "mxfp4-pack-quantized")
-# Activations and the KV cache stay in floating point here, so their scales have no use.
-_ACTIVATION_TENSORS = (
-    ".input_scale",
-    ".input_zero_point",
-    ".output_scale",
-    ".output_zero_point",
-    ".k_scale",
-    ".v_scale",
+_LAYOUTS = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
+    *("mxfp4-pack-quantized", "nvfp4-pack-quantized", "mxfp8-quantized"),
 )
+_FORMATS = ("fp8", *(f"int{bits}" for bits in words.BITS))
+_PARTS = ("", "_packed", "_scale", "_global_scale", "_shape", "_zero_point", "_g_idx")
 
 
 @dataclass(frozen=True)
@@ -31,17 +35,18 @@ class Scheme:
     group_size: int | None
     symmetric: bool
     per_tensor: bool = False
+    block_rows: int = 1  # that share each scale
 
 
 def read_compressed(entries: dict[str, Entry], settings: Settings) -> None:
     layers = layers_with(entries, ".weight_scale")
     with naming(f"{layers[0]}.weight_scale" if layers else "config.json"):
         schemes = _schemes(settings)
-    for name in [name for name in entries if name.endswith(_ACTIVATION_TENSORS)]:
-        del entries[name]
+        if layers and not schemes:
+            raise ValueError(f"{settings.where}.config_groups does not quantize any weights")
+    drop_activation_scales(entries)
     for layer in layers:
-        parts = ("", "_packed", "_scale", "_shape", "_zero_point", "_g_idx")
-        names = [f"{layer}.weight{part}" for part in parts]
+        names = [f"{layer}.weight{part}" for part in _PARTS]
         own = {name: entries.pop(name) for name in names if name in entries}
         with naming(f"{layer}.weight"):
             entries[f"{layer}.weight"] = _fitting_layer(own, f"{layer}.weight", schemes)
@@ -50,6 +55,9 @@ def read_compressed(entries: dict[str, Entry], settings: Settings) -> None:
 def _schemes(settings: Settings) -> list[Scheme]:
     if settings.values.get("transform_config"):
         raise ValueError("weights rotated by a transform_config are not supported")
+    settings.refuse_other_than({"moe_sparsity_config": ({},)})
+    if settings.has("kv_cache_scheme"):
+        warn_of_activations()
     if settings.values.get("sparsity_config"):
         sparsity = settings.section("sparsity_config").word("format", default="dense")
         if sparsity != "dense":
@@ -58,18 +66,13 @@ def _schemes(settings: Settings) -> list[Scheme]:
     groups = settings.section("config_groups")
     for group in map(groups.section, groups.values):
         if group.has("input_activations", "output_activations"):
-            warnings.warn(
-                "this checkpoint quantizes activations too; only its weights' quantization is used",
-                stacklevel=2,
-            )
+            warn_of_activations()
         if not group.has("weights"):
             continue
         layout = group.word("format") if group.has("format") else settings.word("format")
         if layout not in _LAYOUTS:
             raise ValueError(f"the layout {layout!r} is not supported; {', '.join(_LAYOUTS)} are")
         schemes.append(_scheme(group.section("weights")))
-    if not schemes:
-        raise ValueError(f"{groups.where} does not quantize any weights")
     return list(dict.fromkeys(schemes))
 
 
@@ -78,18 +81,28 @@ def _scheme(weights: Settings) -> Scheme:
     size = weights.integer("group_size", default=0)
     inferred = "group" if size > 0 else "channel" if size == -1 else "tensor"
     strategy = weights.word("strategy", default=inferred)
+    symmetric = weights.flag("symmetric", default=True)
+    weights.refuse_other_than({"sub_block_structure": (), "scale_block_structure": ()})
+    if kind == "float" and not symmetric:
+        raise ValueError(f"{weights.where} gives floats zero points, which is not supported")
     if (kind, bits, strategy, size) == ("float", 4, "group", 32):
         return Scheme("mxfp4", 32, symmetric=True)
-    if kind != "int" or bits not in (4, 8) or strategy not in ("tensor", "channel", "group"):
+    if (kind, bits, strategy, size) == ("float", 4, "tensor_group", 16):
+        return Scheme("nvfp4", 16, symmetric=True)
+    if (kind, bits, strategy) == ("float", 8, "block"):
+        rows, columns = fp8.block_size(weights, "block_structure")
+        return Scheme("fp8", columns, symmetric=True, block_rows=rows)
+    format = "fp8" if (kind, bits) == ("float", 8) else f"{kind}{bits}"
+    if format not in _FORMATS or strategy not in ("tensor", "channel", "group"):
         raise ValueError(
-            f"{kind}{bits} weights with a scale a {strategy} are not supported; int8 and int4 with "
-            "a scale a tensor, channel or group are, and MXFP4"
+            f"{kind}{bits} weights with a scale a {strategy} are not supported; "
+            f"{', '.join(_FORMATS)} with a scale a tensor, channel or group are, FP8 in blocks, "
+            "MXFP4 and NVFP4"
         )
     if strategy == "group" and size <= 0:
         raise ValueError(f"{weights.where} has a scale a group, but no positive group_size")
-    symmetric = weights.flag("symmetric", default=True)
     group_size = size if strategy == "group" else None
-    return Scheme(f"int{bits}", group_size, symmetric, per_tensor=strategy == "tensor")
+    return Scheme(format, group_size, symmetric, per_tensor=strategy == "tensor")
 
 
 def _fitting_layer(own: dict[str, Entry], name: str, schemes: list[Scheme]) -> Entry:
@@ -97,10 +110,13 @@ def _fitting_layer(own: dict[str, Entry], name: str, schemes: list[Scheme]) -> E
     fitting, errors = {}, []
     for scheme in schemes:
         try:
-            read_as = _mxfp4_layer if scheme.format == "mxfp4" else _integer_layer
-            # Unpacked codes are int8 whatever their range, so their bits make no difference.
-            format = "int8" if name in own else scheme.format
-            fitting[format, scheme.group_size] = read_as(dict(own), name, scheme)
+            rest = dict(own)
+            entry = _FLOAT_READERS.get(scheme.format, _integer_layer)(rest, name, scheme)
+            if unused := rest.keys() - {f"{name}_shape"}:
+                raise ValueError(f"{min(unused)} has no meaning for {scheme.format}")
+            # Unpacked codes fill a byte whatever their range, so their bits make no difference.
+            format = "bytes" if name in own else scheme.format
+            fitting[format, scheme.group_size, scheme.block_rows] = entry
         except ValueError as error:
             errors.append(str(error))
     if not fitting:
@@ -119,9 +135,34 @@ def _mxfp4_layer(own: dict[str, Entry], name: str, scheme: Scheme) -> Entry:
     )
 
 
+def _nvfp4_layer(own: dict[str, Entry], name: str, scheme: Scheme) -> Entry:
+    scales = take(own, f"{name}_scale", torch.float8_e4m3fn, -1, -1)
+    n, k = scales.shape[0], scales.shape[1] * 16
+    codes = take(own, f"{name}_packed", torch.uint8, n, k // 2)
+    divisor = fp8.take_scales(own, f"{name}_global_scale", (1, 1))
+
+    def read() -> QuantizedWeight:
+        nibbles = split_nibbles(codes.read_tensor())
+        blocks = join_blocks("nvfp4", nibbles, sub_scales=scales.read_tensor())
+        return QuantizedWeight(blocks, 1 / divisor().float().reshape(()), "nvfp4", in_features=k)
+
+    return Entry((n, k), None, read)
+
+
+def _fp8_layer(own: dict[str, Entry], name: str, scheme: Scheme) -> Entry:
+    zeros = own.pop(f"{name}_zero_point", None)  # older releases stored their zeros
+    if zeros is not None and bool(zeros.read_tensor().float().any()):
+        raise ValueError(f"{name}_zero_point is not 0, which is not supported for floats")
+    rows = None if scheme.per_tensor else scheme.block_rows
+    return fp8.layer(own, name, f"{name}_scale", rows, scheme.group_size)
+
+
+_FLOAT_READERS = {"mxfp4": _mxfp4_layer, "nvfp4": _nvfp4_layer, "fp8": _fp8_layer}
+
+
 def _integer_layer(own: dict[str, Entry], name: str, scheme: Scheme) -> Entry:
     packed = name not in own
-    bits = 4 if packed and scheme.format == "int4" else 8
+    bits = FORMATS[scheme.format].bits if packed else 8
     if packed:
         narrow = f"{name}_shape" in own and own[f"{name}_shape"].dtype == torch.int32
         shape = take(own, f"{name}_shape", torch.int32 if narrow else torch.int64, 2)

@@ -1,5 +1,6 @@
 """What every reader returns: a config, and tensors that are read only when asked for."""
 
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +10,10 @@ import torch
 from torch import Tensor
 
 from woqgemm.weights import PackedWeight, QuantizedWeight
+
+_ACTIVATION_SCALE = re.compile(
+    r"\.(?:input|input_global|output|activation|q|k|v|kv|prob)_(?:scale|scale_ub|zero_point)$"
+)
 
 
 @dataclass(frozen=True)
@@ -76,3 +81,9 @@ def warn_of_activations() -> None:
         "this checkpoint quantizes activations too; only its weights' quantization is used",
         stacklevel=2,
     )
+
+
+def drop_activation_scales(entries: dict[str, Entry]) -> None:
+    """Activations and the KV cache stay in floating point here, so their scales have no use."""
+    for name in [name for name in entries if _ACTIVATION_SCALE.search(name)]:
+        del entries[name]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from woqgemm.checkpoints import compressed, gguf_model, gpt_oss, gptq, packed, shards
+from woqgemm.checkpoints import compressed, fp8, gguf_model, gpt_oss, gptq, packed, shards
 from woqgemm.checkpoints.entries import Checkpoint, Entry
 from woqgemm.checkpoints.settings import Settings
 from woqgemm.checkpoints.source import Source
@@ -10,7 +10,12 @@ from woqgemm.checkpoints.source import Source
 _READERS = {
     "gptq": gptq.read_gptq,
     "awq": gptq.read_awq,
+    "auto-round": gptq.read_auto_round,
+    "intel/auto-round": gptq.read_auto_round,
     "compressed-tensors": compressed.read_compressed,
+    "fp8": fp8.read_fp8,
+    "fbgemm-fp8": fp8.read_fp8,
+    "mxfp8": fp8.read_fp8,
     "mxfp4": gpt_oss.read_gpt_oss,
     packed.METHOD: packed.read_packed,
 }
@@ -24,7 +29,7 @@ _QUANTIZED_SUFFIXES = (
     ".g_idx",
     ".weight_packed",
     ".weight_scale",
-    ".weight_scale_inv",
+    "_scale_inv",
     ".weight_global_scale",
     ".weight_zero_point",
     ".absmax",
@@ -69,13 +74,22 @@ def _quantization(
     for values in [config.pop(key) for key in keys]:
         if values is not None:
             settings = Settings("quantization_config", values)
-            return settings.word("quant_method").replace("_", "-"), settings
+            method = settings.word("quant_method").replace("_", "-")
+            has_own_file = method in ("gptq", "awq")
+            return method, _with_own_file(source, settings) if has_own_file else settings
     if _first_quantized(entries):
         for file, method in _OLD_CONFIG_FILES.items():
             if (values := source.read_json(file)) is not None:
                 settings = Settings(file, values)
                 return settings.word("quant_method", default=method), settings
     return None
+
+
+def _with_own_file(source: Source, settings: Settings) -> Settings:
+    """GPTQModel goes by its own file, and transformers drops the keys that it does not know."""
+    own = Settings("quantize_config.json", source.read_json("quantize_config.json") or {})
+    stated = {key: value for key, value in settings.values.items() if value is not None}
+    return Settings(settings.where, own.values | stated)
 
 
 def _first_quantized(entries: dict[str, Entry]) -> str | None:

@@ -44,6 +44,8 @@ class Settings:
             if (value := self.values.get(key)) is not None:
                 if type(value) not in types:
                     raise ValueError(f"{key} in {self.where} is {value!r}; it must be {wanted}")
+                if isinstance(value, int) and value.bit_length() > 63:
+                    raise ValueError(f"{key} in {self.where} is {value}, which is too large")
                 return value
         if default is None:
             raise ValueError(f"{self.where} has no {keys[0]}")

@@ -3,18 +3,23 @@
 import torch
 from torch import Tensor
 
-from woqgemm.nibbles import join_nibbles, split_nibbles
+from woqgemm.nibbles import join_nibbles, split_bits, split_nibbles
 from woqgemm.weights import QuantizedWeight
+
+BITS = (2, 3, 4, 8)
 
 
 def as_bytes(words: Tensor) -> Tensor:
-    """int32 [R, W] as uint8 [R, 4 W]: for 4 bits that is our own layout already."""
+    """int32 [R, W] as uint8 [R, 4 W]: under 8 bits that is our own layout already."""
     return words.contiguous().unsqueeze(-1).view(torch.uint8).flatten(-2)
 
 
 def unpack_words(words: Tensor, bits: int) -> Tensor:
     """int32 [R, W] to one uint8 a code."""
-    return split_nibbles(as_bytes(words)) if bits == 4 else as_bytes(words)
+    data = as_bytes(words)
+    if bits == 4:
+        return split_nibbles(data)
+    return data if bits == 8 else split_bits(data, bits, data.shape[-1] * 8 // bits)
 
 
 def pack_words(codes: Tensor, bits: int) -> Tensor:

@@ -84,15 +84,46 @@ def test_quantized_activations_get_a_notice(tmp_path):
         assert_same_weights(woqgemm.from_pretrained(tmp_path), expected, 14)
 
 
-def test_fp8_and_rotations_are_refused(tmp_path):
-    weights = {"num_bits": 8, "type": "float", "strategy": "channel"}
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("bits", [2, 3])
+def test_low_bit_weights_are_the_tools_own(tmp_path, bits, symmetric):
+    weights = {"num_bits": bits, "symmetric": symmetric, **GROUPS}
+    group = {"targets": ["Linear"], "weights": weights, "format": "pack-quantized"}
+    expected = save_with_the_tool(tmp_path, {"all": group})
+    model = woqgemm.from_pretrained(tmp_path)
+    assert_same_weights(model, expected, 14)
+    assert model.model.layers[0].mlp.up_proj.format == f"int{bits}"
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("transform_config", {"config_groups": {"u": {"type": "hadamard"}}}, "transform_config"),
+        ("sparsity_config", {"format": "sparse-24-bitmask"}, "sparse-24-bitmask"),
+        ("moe_sparsity_config", {"method": "novice"}, "moe_sparsity_config"),
+        ("config_groups", {"a": {"weights": {"num_bits": 6}}}, "int6 weights"),
+        (
+            "config_groups",
+            {"a": {"weights": MXFP4 | {"scale_dtype": None, "symmetric": False}}},
+            "zero points",
+        ),
+    ],
+)
+def test_what_cannot_be_followed_is_refused(tmp_path, key, value, message):
+    weights = {"num_bits": 8, "strategy": "channel"}
     save_with_the_tool(tmp_path, {"all": {"targets": ["Linear"], "weights": weights}})
-    with pytest.raises(ValueError, match=r"_proj\.weight_scale: float8 weights .* not supported"):
+    edit_json(tmp_path / "config.json", lambda c: c["quantization_config"].update({key: value}))
+    with pytest.raises(ValueError, match=rf"_proj\.weight_scale: .*{message}"):
         woqgemm.from_pretrained(tmp_path)
-    rotated = {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}
-    edit_json(tmp_path / "config.json", lambda c: c["quantization_config"].update(rotated))
-    with pytest.raises(ValueError, match="transform_config"):
-        woqgemm.from_pretrained(tmp_path)
+
+
+def test_a_quantized_cache_alone_gets_a_notice(tmp_path):
+    tiny_models.save(tmp_path)
+    settings = {"quant_method": "compressed-tensors", "config_groups": {}}
+    settings["kv_cache_scheme"] = {"num_bits": 8, "type": "float"}
+    edit_json(tmp_path / "config.json", lambda c: c.update(quantization_config=settings))
+    with pytest.warns(UserWarning, match="quantizes activations too"):
+        assert woqgemm.from_pretrained(tmp_path).lm_head.format == "int8"
 
 
 def quantize_command(folder, *options):

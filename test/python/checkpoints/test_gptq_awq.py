@@ -1,4 +1,4 @@
-"""Checkpoints that GPTQModel and AutoAWQ wrote, against those tools' own dequantization."""
+"""Checkpoints that GPTQModel, AutoAWQ and auto-round wrote, against those tools' own values."""
 
 import json
 
@@ -16,7 +16,8 @@ from woqgemm.checkpoints import gptq
 from woqgemm.checkpoints.entries import Entry
 from woqgemm.checkpoints.settings import Settings
 
-NAMES = ["gptq_v1_act_order", "gptq_v2", "gptq_v1_8bit", "awq"]
+NAMES = ["gptq_v1_act_order", "gptq_v2", "gptq_v1_8bit", "gptq_v1_2bit", "gptq_v1_3bit", "awq"]
+NAMES += ["auto_round_v1", "auto_round_v2", "auto_round_awq"]
 
 
 def assert_has_the_tools_weights(model, name):
@@ -90,6 +91,37 @@ def test_layers_with_settings_of_their_own_are_read_by_their_tensors(tmp_path):
     assert_has_the_tools_weights(woqgemm.from_pretrained(folder), "gptq_v1_8bit")
 
 
+def test_low_bit_layers_keep_their_own_size():
+    block = woqgemm.from_pretrained(FIXTURES / "auto_round_v1").model.layers[0]
+    layers = (
+        block.mlp.down_proj,
+        block.self_attn.k_proj,
+        block.mlp.up_proj,
+        block.self_attn.q_proj,
+    )
+    assert [layer.format for layer in layers] == ["int2", "int3", "int4", "int8"]
+
+
+def test_what_only_gptqmodels_own_file_says_holds(tmp_path):
+    folder = copy_fixture("gptq_v2", tmp_path)
+    bare = {"quant_method": "gptq", "bits": 4, "group_size": 32, "rotation": None}
+    edit_json(folder / "config.json", lambda config: config.update(quantization_config=bare))
+    assert_has_the_tools_weights(woqgemm.from_pretrained(folder), "gptq_v2")
+    edit_json(folder / "quantize_config.json", lambda own: own.update(rotation="hadamard"))
+    with pytest.raises(ValueError, match="rotation"):
+        woqgemm.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"), [("gptq_v2", {"activation": "fp8"}), ("auto_round_v2", {"act_bits": 8})]
+)
+def test_quantized_activations_get_a_notice(tmp_path, name, changes):
+    folder = copy_fixture(name, tmp_path)
+    edit_json(folder / "config.json", lambda c: c["quantization_config"].update(changes))
+    with pytest.warns(UserWarning, match="quantizes activations too"):
+        assert_has_the_tools_weights(woqgemm.from_pretrained(folder), name)
+
+
 def test_another_format_rounds_again_and_says_so():
     own = weights_of(woqgemm.from_pretrained(FIXTURES / "awq"))
     with pytest.warns(UserWarning, match="6 quantized weights were rounded again"):
@@ -103,7 +135,16 @@ def test_another_format_rounds_again_and_says_so():
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("gptq_v2", {"bits": 3}, "3 bits is not supported"),
+        ("gptq_v2", {"bits": 5}, "5 bits is not supported"),
+        ("gptq_v2", {"checkpoint_format": "gptq"}, "both gptq and gptq_v2"),
+        ("gptq_v2", {"rotation": "hadamard"}, "rotation in quantization_config is 'hadamard'"),
+        ("gptq_v2", {"adapter": {"name": "lora"}}, "adapter in quantization_config"),
+        ("gptq_v2", {"dynamic": {".*": {"rotation": "random"}}}, "rotation in .*dynamic"),
+        ("gptq_v2", {"pack_dtype": "int16"}, "pack_dtype in quantization_config"),
+        ("awq", {"rotation": "hadamard"}, "rotation in quantization_config"),
+        ("auto_round_v1", {"rotation_config": {"block_size": 32}}, "rotation_config in"),
+        ("auto_round_v1", {"packing_format": "auto_round:mlx"}, "packing_format in"),
+        ("auto_round_v1", {"data_type": "mx_int"}, "data_type in"),
         ("gptq_v2", {"bits": 8}, "columns of 8 bits, but g_idx has"),
         ("gptq_v2", {"bits": "four"}, "bits in quantization_config is 'four'"),
         ("gptq_v2", {"group_size": 16}, r"scales has shape \[\d+, \d+\]"),
