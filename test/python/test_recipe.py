@@ -83,6 +83,24 @@ def test_calibration_moves_the_error_to_quiet_inputs(format):
     assert calibrated.norm() < 2 * plain.norm()
 
 
+def test_a_head_keeps_its_nearly_constant_columns_without_calibration():
+    weight = normal(600, 256)
+    weight[:, 5] = 0.5 + weight[:, 5] / 200
+
+    def errors(**options):
+        found = quantize_4bit(weight, "mlp.down_proj", **options).dequantize()
+        return (found - weight).square().mean(0).sqrt()
+
+    head, plain = errors(is_head=True), errors()
+    assert head[5] < plain[5] / 2 and head.mean() < 1.1 * plain.mean()
+
+
+@pytest.mark.parametrize("value", [0.0, 3.0])
+def test_a_head_of_one_value_keeps_it(value):
+    found = quantize_4bit(torch.full((4, 64), value), "lm_head", is_head=True).dequantize()
+    torch.testing.assert_close(found, torch.full((4, 64), value), rtol=1e-3, atol=0)
+
+
 def test_inputs_that_were_all_zero_weight_nothing():
     weight = normal(8, 256)
     assert torch.equal(error(weight, "a", mean_squares=torch.zeros(256)), error(weight, "a"))

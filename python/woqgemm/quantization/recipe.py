@@ -23,6 +23,7 @@ _KEYS = r"k_proj|key|k_lin|wk|k|qkv_proj|qkv|Wqkv|query_key_value|c_attn|kv_b_pr
 _DOWN = r"down_proj|fc2|lin2|wo|w2|dense_4h_to_h|fc_out|mlp\.c_proj|mlp\.Wo|\d+\.output\.dense"
 _FORMATS = {"q6_k": _VALUES, "q5_k": f"{_KEYS}|{_DOWN}"}
 _SLAB_WEIGHTS = 1 << 17  # searched at a time, so that the temporaries stay in the L2 cache
+_SAMPLED_ROWS = 512
 _LARGEST = 1e7  # under what 4-bit codes, 6-bit scales and a half reach together
 
 
@@ -37,6 +38,8 @@ def quantize_4bit(
     format = "q5_k" if is_head else _format_of(name)
     row, grid = FORMATS[format], _GRIDS[format]
     n, k = weight.shape
+    if is_head and mean_squares is None and n > 1 and k:
+        mean_squares = _guessed_mean_squares(weight)
     importance = _importance(mean_squares, k)
     blocks = torch.empty(n, row.code_bytes(k), dtype=torch.uint8, device="cpu")
     step = max(1, _SLAB_WEIGHTS // max(k, 1))
@@ -59,6 +62,12 @@ def quantize_4bit(
 def _format_of(name: str) -> str:
     named = (f for f, layers in _FORMATS.items() if re.search(rf"(?:^|\.)(?:{layers})$", name))
     return next(named, "q4_k")
+
+
+def _guessed_mean_squares(head: Tensor) -> Tensor:
+    """Training leaves a head's column nearly constant where its input is huge, as in GPT-2."""
+    variances = head[:: max(1, len(head) // _SAMPLED_ROWS)].detach().float().var(0)
+    return 1 / (variances + 1e-5 * variances.mean())
 
 
 def _importance(mean_squares: Tensor | None, k: int) -> Tensor:
