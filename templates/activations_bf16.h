@@ -32,8 +32,8 @@ inline Outlier* take_outliers(float* x, int depth, Outlier* outliers) {
   return outliers;
 }
 
-int32_t convert_row(float* x, int32_t depth, const Conversion& how, std::byte* values,
-                    XBlock* blocks, Outlier* outliers) {
+Remainder convert_row(float* x, int32_t depth, const Conversion& how, std::byte* values,
+                      XBlock* blocks, Outlier* outliers) {
   const Outlier* const end = take_outliers(x, depth, outliers);
   const int32_t* eight =
       how.codes_per_word == 4 ? Arithmetic::kOrderOf8BitCodes : Arithmetic::kOrderOf4BitCodes;
@@ -52,5 +52,5 @@ int32_t convert_row(float* x, int32_t depth, const Conversion& how, std::byte* v
   }
   // A tile reads the whole of the last line, and zero in B would not cancel a NaN there.
   if (2 * depth % kLineBytes != 0) store_narrowed<int16_t>(values + 2 * depth, VI{});
-  return static_cast<int32_t>(end - outliers);
+  return {static_cast<int32_t>(end - outliers), 0};
 }

@@ -11,12 +11,13 @@
 
 namespace woq::kernel {
 
-inline constexpr int32_t kContractVersion = 1;
+inline constexpr int32_t kContractVersion = 2;
 
 inline constexpr int kPanel = 16;      // columns: one 32-bit word of each fills a cache line
 inline constexpr int kLineBytes = 64;  // one row of a panel
 inline constexpr int kStep = 16;       // depths are multiples of this; x is padded with zeros
 // 128 products of an int16 and a code less its zero point (at most 383) stay within an int32.
+// Larger operands ask for a smaller x: see MultiplyStages::reach.
 inline constexpr int kMaxBlock = 128;
 inline constexpr int kTileRows = 16;  // of an AMX tile register
 
@@ -33,6 +34,7 @@ struct XBlock {
 struct Outlier {
   int32_t k;
   float value;
+  int32_t row = 0;  // of C, which the runtime sets
 };
 
 // Converted x. Within each 8 values, k is in the order in which the format decodes it.
@@ -42,8 +44,8 @@ struct ATile {
   int64_t lda;              // bytes between rows, of both: one set of row addresses serves them
 };
 
-// The parameters of W, in fp32. Those of panel p, block b and column j < kPanel are at
-// p * panel_stride + (b >> shift) * span_stride + j. With one group a row, span_stride is 0.
+// The parameters of W, in fp32. Those of panel p, depth k and column j < kPanel are at
+// p * panel_stride + (k >> shift) * span_stride + j. With one group a row, span_stride is 0.
 struct GroupTile {
   const float* scales;
   const float* zeros;    // whole numbers, less the format's default zero point; or null
@@ -87,9 +89,10 @@ struct Product {
   int32_t block;  // divides kMaxBlock; the last block may be short
   int32_t kc;     // a multiple of kMaxBlock
   LoopOrder order;
-  std::byte* buffer;      // 64-byte aligned, for dequantized B
+  std::byte* buffer;      // 64-byte aligned, for two tiles of Kc x Nr values; Kc x Nc if horizontal
   const std::byte* next;  // for `multiply`: the codes that are wanted next, to prefetch
-  int64_t next_bytes;
+  int64_t next_bytes;     // of each panel
+  int64_t ahead;          // for few rows: bytes from each line of codes to one to prefetch
 };
 
 // How a row of x is converted.
@@ -98,10 +101,18 @@ struct Conversion {
   int32_t codes_per_word;  // selects the order of k
   int32_t bias;            // from MultiplyStages
   float unit;              // from MultiplyStages
-  // If only a few values of a block are within this ratio of its largest, they become outliers.
+  int32_t reach;           // from MultiplyStages
+  // If the values of a block that are within this ratio of its largest stand apart from the rest,
+  // they become outliers.
   // 0 asks for no such guard.
   float guard_ratio;
   bool power_of_two;  // scale by a power of two, which keeps short significands exact
+};
+
+// What converting a row leaves out.
+struct Remainder {
+  int32_t outliers;
+  float noise;  // the sum of the squares of what rounding to 16-bit integers took from the values
 };
 
 // A null stage in a generated table stands for the library's own.
@@ -114,23 +125,26 @@ struct MultiplyStages {
   // What the table was specialized to. It may serve no other layer.
   int32_t block;  // 0: any
   bool whole_blocks;
+  int32_t panel_multiple;  // of each product's panels: narrower tiles were left out
   bool takes_zeros;
   bool takes_offsets;
 
   // An operand is value(code) / unit + bias, where the value has the default zero point taken off.
   int32_t bias;
   float unit;
+  // If not 0, operands are as large as this, and x is scaled so that no sum leaves an int32.
+  int32_t reach;
 
-  // Converts `depth` values, which it may overwrite. Returns the number of outliers.
-  int32_t (*convert)(float* x, int32_t depth, const Conversion& how, std::byte* values,
-                     XBlock* blocks, Outlier* outliers);
+  // Converts `depth` values, which it may overwrite.
+  Remainder (*convert)(float* x, int32_t depth, const Conversion& how, std::byte* values,
+                       XBlock* blocks, Outlier* outliers);
   // Dequantizes and multiplies in one, with its own loops over kc and the panels.
   void (*fused)(const Product& product);
   // Writes at most Nr columns of product.b to product.buffer.
   void (*dequantize)(const Product& product);
   // Multiplies by what `dequantize` wrote.
   void (*multiply)(const Product& product);
-  // Adds the products of outliers, in fp32, to the first row of product.c.
+  // Adds the products of outliers, in fp32, to their rows of product.c.
   void (*add_outliers)(const Product& product, const Outlier* outliers, int32_t count);
   // Optional: set up and restore the thread's tile registers. `saved` has 64 aligned bytes.
   void (*enter)(std::byte* saved, int32_t block);

@@ -5,6 +5,7 @@
 
 #include <woq/types.h>
 
+#include "block_contract.h"
 #include "contract.h"
 
 namespace woq::kernel {
@@ -42,7 +43,8 @@ struct BlockScales {
   float decoder_zero;
 };
 
-struct DataStages {
+// These keep pace with a kernel for one row, so they take the widest vectors.
+struct WidenStages {
   // Contiguous values of any type to fp32. `count` is a multiple of kStep.
   void (*widen)(const std::byte* values, DType dtype, int64_t count, float* out);
   void (*widen_e8m0)(const std::byte* codes, int64_t count, float* out);
@@ -52,13 +54,22 @@ struct DataStages {
   // takes the rest of each zero point, scaled, off the offset.
   void (*split_zeros)(float* zeros, const float* scales, float* offsets, float default_zero,
                       int64_t count);
+};
 
+struct MoveStages {
   // Packs one panel from kPanel rows of `words` words each (an N x K weight).
   void (*pack_rows)(const std::byte* source, int64_t row_stride, int64_t words,
                     const WordTile& out);
   // Packs `panels` panels from 4 * `words` rows that hold a byte a column (a K x N weight).
   void (*pack_columns)(const std::byte* source, int64_t row_stride, int64_t words, int64_t panels,
                        const WordTile& out);
+  // These two read `lines`: one panel of the bytes of whole blocks, as those two pack it, and one
+  // more line. From `first` on, they write `count` units of 32 codes, in the two `planes`, or
+  // `count` elements of a part as [count][kPanel].
+  void (*pack_block_codes)(const BlockInfo& block, const int* planes, const std::byte* lines,
+                           int64_t first, int64_t count, const WordTile& out);
+  void (*pack_block_part)(const BlockInfo& block, BlockPart part, const std::byte* lines,
+                          int64_t first, int64_t count, std::byte* out);
 
   // out[i] = the sum, in order of j < extent, of weights[j] * parts[j][i], rounded once.
   // Null weights stand for ones. `out` may be parts[0].
@@ -69,6 +80,8 @@ struct DataStages {
   void (*store)(const CTile& c, const float* bias, int64_t rows, int64_t cols, void* y, int64_t ldy,
                 DType dtype);
 };
+
+struct DataStages : WidenStages, MoveStages {};
 
 }  // namespace woq::kernel
 

@@ -40,7 +40,7 @@ struct Engine {
 };
 
 // An ISA that has no row for an arithmetic uses that of the ISA which it extends.
-constexpr std::array<Engine, 16> kEngines = {{
+constexpr std::array<Engine, 15> kEngines = {{
     {"portable", "fp32", Step::kMulpsAddps, 128, 4},
     {"portable", "int16", Step::kPmaddwdPaddd, 128, 8},
     {"avx2", "fp32", Step::kFma, 256, 8},
@@ -55,7 +55,6 @@ constexpr std::array<Engine, 16> kEngines = {{
     {"avx512_vnni", "int8", Step::kVpdpbusd, 512, 64},
     {"avx512_bf16", "bf16", Step::kVdpbf16ps, 512, 32},
     {"amx", "bf16", Step::kTdpbf16ps, 512, 16 * 16 * 32},
-    {"amx", "folded_bf16", Step::kTdpbf16ps, 512, 16 * 16 * 32},
     {"amx", "int8", Step::kTdpbssd, 512, 16 * 16 * 64},
 }};
 
@@ -68,6 +67,8 @@ std::string_view extended_isa(std::string_view isa) {
 }
 
 const Engine* find_engine(std::string_view isa, std::string_view arithmetic) {
+  constexpr std::string_view kFolded = "folded_";  // which multiplies with the same instruction
+  if (arithmetic.substr(0, kFolded.size()) == kFolded) arithmetic.remove_prefix(kFolded.size());
   for (; !isa.empty(); isa = extended_isa(isa)) {
     for (const Engine& engine : kEngines) {
       if (engine.isa == isa && engine.arithmetic == arithmetic) return &engine;

@@ -9,7 +9,7 @@ extern const Stages portable_stages, avx2_stages, avx512_stages, avx512_bf16_sta
 const Stages& host_stages() {
 #ifdef __x86_64__
   const Machine& machine = host_machine();
-  if (machine.has(Isa::kAvx512Bf16) && machine.fast_bf16_dot) return avx512_bf16_stages;
+  if (machine.has(Isa::kAvx512Bf16) && machine.target.fast_bf16_dot) return avx512_bf16_stages;
   if (machine.has(Isa::kAvx512)) return avx512_stages;
   if (machine.has(Isa::kAvx2)) return avx2_stages;
 #endif

@@ -67,9 +67,17 @@ int family_of_cpu() {
   return static_cast<int>((id >> 8 & 15U) + (id >> 20 & 255U));
 }
 
-// From Zen 4 on, vdpbf16ps issues as often as a multiply-add and makes twice the products. Intel's
-// cores split it into several operations, and gain nothing.
-bool has_fast_bf16_dot() { return cpuid(0).ebx == signature_AMD_ebx && family_of_cpu() >= 0x19; }
+int model_number_of_cpu() {
+  const uint32_t id = cpuid(1).eax;
+  return static_cast<int>((id >> 4 & 15U) | (id >> 12 & 0xF0U));
+}
+
+const Target& target_of_host(bool avx512) {
+  const Leaf zero = cpuid(0);
+  const uint32_t vendor[] = {zero.ebx, zero.edx, zero.ecx};
+  return target_of_cpu({reinterpret_cast<const char*>(vendor), sizeof(vendor)}, family_of_cpu(),
+                       model_number_of_cpu(), avx512);
+}
 
 std::string model_of_cpu() {
   const Leaf leaves[] = {cpuid(0x80000002), cpuid(0x80000003), cpuid(0x80000004)};
@@ -79,15 +87,14 @@ std::string model_of_cpu() {
   name.erase(name.find_last_not_of(' ') + 1);
   name.erase(0, name.find_first_not_of(' '));
   // Hypervisors often give every generation one brand name.
-  const uint32_t id = cpuid(1).eax;
   return name + " (family " + std::to_string(family_of_cpu()) + ", model " +
-         std::to_string((id >> 4 & 15U) | (id >> 12 & 0xF0U)) + ")";
+         std::to_string(model_number_of_cpu()) + ")";
 }
 
 #else
 
 uint32_t isas_of_cpu() { return bit_of(Isa::kPortable); }
-bool has_fast_bf16_dot() { return false; }
+const Target& target_of_host(bool /*avx512*/) { return default_target(); }
 std::string model_of_cpu() { return "not x86-64"; }
 
 #endif
@@ -118,7 +125,6 @@ CpuFeatures detect_cpu_features() {
   const uint32_t present = isas_of_cpu();
   CpuFeatures features;
   features.model = model_of_cpu();
-  features.fast_bf16_dot = has_fast_bf16_dot();
   for (size_t i = 0; i < std::size(kIsaNames); ++i) {
     const auto isa = static_cast<Isa>(i);
     std::string obstacle;
@@ -135,6 +141,7 @@ CpuFeatures detect_cpu_features() {
     features.report +=
         std::string(kIsaNames[i]) + (obstacle.empty() ? ": yes" : ": no, ") + obstacle + "\n";
   }
+  features.target = target_of_host((features.isas & bit_of(Isa::kAvx512)) != 0);
   return features;
 }
 

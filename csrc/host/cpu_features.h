@@ -5,13 +5,15 @@
 #include <cstdint>
 #include <string>
 
+#include "plan/targets.h"
+
 namespace woq {
 
 struct CpuFeatures {
   std::string model;
   uint32_t isas = 0;
-  bool fast_bf16_dot = false;  // see Machine
-  std::string report;          // a line for each instruction set: that it is used, or why it is not
+  Target target = default_target();
+  std::string report;  // a line for each instruction set: that it is used, or why it is not
 };
 
 // Asks the OS for AMX where the CPU has it. Refuses an unknown WOQGEMM_ISA.

@@ -32,7 +32,7 @@ struct Host {
       static_cast<void>(std::fprintf(stderr, "woqgemm: warning: %s\n", tuning.warning.c_str()));
     }
     topology.machine.isas = features.isas;
-    topology.machine.fast_bf16_dot = features.fast_bf16_dot;
+    topology.machine.target = features.target;
     topology.machine.tuning = tuning.table;
   }
 
@@ -66,7 +66,9 @@ std::string describe_machine() {
   const Topology& topology = host_topology();
   const Machine& machine = host_machine();
   std::ostringstream text;
-  text << "cpu: " << host_cpu_model() << "\nusable cpus: " << machine.cpus;
+  text << "cpu: " << host_cpu_model() << "\ntarget: " << machine.target.name
+       << (machine.target.measured ? ", measured" : ", derived")
+       << "\nusable cpus: " << machine.cpus;
   if (machine.cpus < topology.allowed_cpus) {
     text << " of " << topology.allowed_cpus << ", by the cgroup's quota";
   }

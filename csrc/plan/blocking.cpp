@@ -13,6 +13,8 @@ using kernel::kPanel;
 // Converted x is read once for each column block, so it should stay in the last cache.
 constexpr int64_t kConvertedBytes = int64_t{8} << 20;
 
+constexpr int kRowsInOnePass = 4;  // of the tallest few-row tile
+
 // The size of the fewest equal parts of `total` that are at most about `most`, in whole units.
 int64_t even_part(int64_t total, int64_t most, int64_t unit) {
   const int64_t units = std::max<int64_t>(ceil_div(total, unit), 1);
@@ -45,18 +47,26 @@ void block_for_tiles(const Problem& problem, const Machine& machine, Plan& plan)
 
 }  // namespace
 
+int fused_rows_of(const Engine& engine, const Target& target) {
+  if (engine.has_own_loops()) return 0;
+  if (engine.isa == Isa::kPortable) return 2;  // its tiles have no more
+  return engine.arithmetic == Arithmetic::kFp32 ? target.fused_fp32_rows : target.fused_rows;
+}
+
 Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Machine& machine) {
   const Engine& engine = *numerics.engine;
   const int64_t value_bytes = engine.value_bytes;
   Plan plan;
   plan.numerics = numerics;
-  plan.fused_rows = engine.register_rows;
+  const Target& target = machine.target;
+  plan.fused_rows = fused_rows_of(engine, target);
+  plan.prefetch = target.prefetch;
   if (engine.uses_tiles()) {
     block_for_tiles(problem, machine, plan);
     return plan;
   }
-  // Packing a tile first costs as much as two or three more rows.
-  if (problem.storage != Storage::kPacked && reads_in_place(engine)) plan.fused_rows = 16;
+  if (problem.storage != Storage::kPacked && reads_in_place(engine, problem.format))
+    plan.fused_rows = kRowsInPlace;
 
   // The dequantized Kc x Nr tile takes half of L1; the rows of A pass through the other half.
   const int64_t kc =
@@ -65,18 +75,21 @@ Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Ma
 
   if (problem.m <= plan.fused_rows) {
     plan.m_chunk = plan.mc = static_cast<int32_t>(std::max<int64_t>(problem.m, 1));
-    plan.nc = engine.register_nr;
+    plan.nc = problem.m == 1 && engine.arithmetic != Arithmetic::kFp32
+                  ? std::min(engine.register_nr, target.streams * kPanel)
+                  : engine.register_nr;
     // Several passes take turns on short pieces, so that memory is read at an even pace.
-    const bool one_pass = problem.m <= 4 || problem.storage != Storage::kPacked;
-    plan.kc = static_cast<int32_t>(one_pass ? numerics.segment : 256);
+    const bool one_pass = problem.m <= kRowsInOnePass || problem.storage != Storage::kPacked;
+    plan.kc = static_cast<int32_t>(one_pass ? numerics.segment : 2 * kMaxBlock);
     if (problem.storage == Storage::kRows) {
       // Each column is a stream of its own, so tiles are narrow unless x's share would dominate.
-      plan.nc = reads_in_place(engine) && problem.m > 2 ? 4 * kPanel : kPanel;
+      plan.nc = reads_in_place(engine, problem.format) && problem.m > 2 ? 4 * kPanel : kPanel;
     } else if (problem.storage == Storage::kColumns) {
       // A row of the weight is a stream. The tile is as long a run of it as L1 has room to sum,
       // or as L2 has room to pack.
-      const int64_t most =
-          reads_in_place(engine) ? machine.l1_bytes / 8 : machine.l2_bytes / 2 / numerics.segment;
+      const int64_t most = reads_in_place(engine, problem.format)
+                               ? machine.l1_bytes / 8
+                               : machine.l2_bytes / 2 / numerics.segment;
       plan.nc = static_cast<int32_t>(even_part(problem.n, most, 4 * kPanel));
     }
     return plan;
@@ -90,8 +103,8 @@ Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Ma
   const int64_t mc = even_part(
       plan.m_chunk, std::min<int64_t>(quarter / (kc * value_bytes) + engine.mr, 512), engine.mr);
   plan.mc = static_cast<int32_t>(mc);
-  plan.nc = static_cast<int32_t>(
-      even_part(problem.n, std::min<int64_t>(quarter / (4 * mc) + kPanel, 256), engine.nr));
+  plan.nc = static_cast<int32_t>(even_part(
+      problem.n, std::min<int64_t>(quarter / (4 * mc) + kPanel, target.tile_columns), engine.nr));
   return plan;
 }
 

@@ -4,11 +4,20 @@
 
 #include "plan/machine.h"
 #include "plan/plan.h"
+#include "tables.h"
 
 namespace woq {
 
 // Whether the engine has few-row kernels for an unpacked weight. The others pack it tile by tile.
-inline bool reads_in_place(const Engine& engine) { return engine.arithmetic == Arithmetic::kInt16; }
+inline bool reads_in_place(const Engine& engine, Format format) {
+  return engine.arithmetic == Arithmetic::kInt16 && info_of(format).packs_by_transposing();
+}
+
+// Packing a tile first costs as much as two or three more rows, so those kernels serve this many.
+inline constexpr int kRowsInPlace = 16;
+
+// The most rows of x for which decoding a packed weight in registers is the faster.
+int fused_rows_of(const Engine& engine, const Target& target);
 
 // The plan that is best for one thread.
 Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Machine& machine);

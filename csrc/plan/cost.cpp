@@ -11,8 +11,7 @@ namespace {
 
 using kernel::kPanel;
 
-// Round figures for one Zen 3 core. Only their ratios matter, and those vary less among CPUs.
-constexpr double kMemoryBytesPerCycle = 6;
+// Round figures whose ratios vary little among CPUs. Those that vary more are in plan/targets.h.
 constexpr double kSharedCacheBytesPerCycle = 16;
 constexpr double kDecodeCyclesPerWeight = 0.1;  // twice that for a weight that is read in place
 constexpr double kConvertCyclesPerValue = 0.6;
@@ -43,8 +42,8 @@ double convert_cycles(const Problem& problem, int64_t rows) {
   return kConvertCyclesPerValue * static_cast<double>(rows) * static_cast<double>(problem.depth);
 }
 
-double multiply_cycles(const Problem& problem, const Plan& plan, int64_t rows, int64_t cols,
-                       int64_t depth) {
+double multiply_cycles(const Problem& problem, const Machine& machine, const Plan& plan,
+                       int64_t rows, int64_t cols, int64_t depth) {
   const Engine& engine = *plan.numerics.engine;
   const int64_t width =
       rows <= plan.fused_rows ? engine.register_nr / std::max<int64_t>(rows, 1) : engine.nr;
@@ -55,7 +54,7 @@ double multiply_cycles(const Problem& problem, const Plan& plan, int64_t rows, i
                          kNarrowPenalty * static_cast<double>(narrow) +
                          (kOneStreamPenalty - kNarrowPenalty) * static_cast<double>(alone);
 
-  const double reading = info_of(problem.format).bits / 8.0 / kMemoryBytesPerCycle;
+  const double reading = info_of(problem.format).bits / 8.0 / machine.target.memory_bytes_per_cycle;
   const int64_t paid_rows = engine.uses_tiles() ? round_up(rows, kernel::kTileRows) : rows;
   const double computing = static_cast<double>(paid_rows) / engine.products_per_cycle +
                            kDecodeCyclesPerWeight * (problem.storage == Storage::kPacked ? 1 : 2);
@@ -79,25 +78,25 @@ double finish_cycles(const Problem& problem, const Machine& machine, const Plan&
   const auto waves = [&](int64_t tasks) {
     return static_cast<double>(ceil_div(tasks, plan.threads));
   };
-  const double tile = multiply_cycles(problem, plan, rows, cols, problem.depth);
+  const double tile = multiply_cycles(problem, machine, plan, rows, cols, problem.depth);
   const double late = straggling(machine, plan.threads);
   const double whole = waves(grid.count() - split) * tile;
   if (split == 0) return whole + late * tile;
 
   const int segments = plan.numerics.segments;
-  const double piece = multiply_cycles(problem, plan, rows, cols, plan.numerics.segment) +
+  const double piece = multiply_cycles(problem, machine, plan, rows, cols, plan.numerics.segment) +
                        handover_cycles(rows, cols);
   return whole + (waves(split * segments) + late) * piece +
          waves(split) * handover_cycles(segments * rows, cols);
 }
 
-double ideal_cycles(const Problem& problem, const Plan& plan) {
+double ideal_cycles(const Problem& problem, const Machine& machine, const Plan& plan) {
   const int64_t chunk = std::min(problem.m, plan.m_chunk);
   const int64_t rows = std::min<int64_t>(plan.mc, chunk);
   const int64_t cols = std::min<int64_t>(plan.nc, problem.n);
   const double tiles = static_cast<double>(chunk) / static_cast<double>(rows) *
                        static_cast<double>(problem.n) / static_cast<double>(cols);
-  return tiles * multiply_cycles(problem, plan, rows, cols, problem.depth) / plan.threads;
+  return tiles * multiply_cycles(problem, machine, plan, rows, cols, problem.depth) / plan.threads;
 }
 
 }  // namespace woq

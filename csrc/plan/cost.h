@@ -24,8 +24,8 @@ struct TileGrid {
 double convert_cycles(const Problem& problem, int64_t rows);
 
 // For one tile over `depth` values of k.
-double multiply_cycles(const Problem& problem, const Plan& plan, int64_t rows, int64_t cols,
-                       int64_t depth);
+double multiply_cycles(const Problem& problem, const Machine& machine, const Plan& plan,
+                       int64_t rows, int64_t cols, int64_t depth);
 
 // To pass sums between cores: once for each segment of a split tile, and once to add them all up.
 double handover_cycles(int64_t rows, int64_t cols);
@@ -34,7 +34,7 @@ double handover_cycles(int64_t rows, int64_t cols);
 double finish_cycles(const Problem& problem, const Machine& machine, const Plan& plan);
 
 // The same if the work could be cut anywhere at no cost.
-double ideal_cycles(const Problem& problem, const Plan& plan);
+double ideal_cycles(const Problem& problem, const Machine& machine, const Plan& plan);
 
 }  // namespace woq
 

@@ -37,7 +37,7 @@ class Explainer {
         engine_(*plan.numerics.engine),
         usual_(plan.tuned ? default_plan(problem, machine) : plan),
         grid_(problem, plan),
-        fused_(plan.mc <= plan.fused_rows && !engine_.uses_tiles()) {}
+        fused_(plan.mc <= plan.fused_rows && !engine_.has_own_loops()) {}
 
   std::string text() {
     engine();
@@ -64,8 +64,14 @@ class Explainer {
                                    : "groups of " + std::to_string(problem_.group_size);
     say("weight",
         info_of(problem_.format).name + (", " + groups) + (packed ? ", packed" : ", in place"),
-        packed ? "its panels are read as they lie"
-               : "it is never copied whole; a packed one is faster for few rows");
+        packed      ? "its panels are read as they lie"
+        : repacks() ? "a piece at a time is packed into scratch memory; `pack` would spare that"
+                    : "its codes are multiplied where they lie; a packed one is faster");
+  }
+
+  bool repacks() const {
+    return problem_.storage != Storage::kPacked &&
+           !(fused_ && !problem_.reordered && reads_in_place(engine_, problem_.format));
   }
 
   void say(const char* item, const std::string& choice, const std::string& reason) {
@@ -79,7 +85,9 @@ class Explainer {
       return "";
     }
     if (!can_serve(other, problem_, machine_)) return " rounds more than is permitted";
-    return problem_.m < other.min_rows ? " pays from " + counted(other.min_rows, "row") : "";
+    const int64_t least = least_rows(other, problem_, machine_);
+    return problem_.m < least && !problem_.batch_invariant ? " pays from " + counted(least, "row")
+                                                           : "";
   }
 
   void engine() {
@@ -103,13 +111,22 @@ class Explainer {
   }
 
   void tile() {
-    const std::string limit = counted(engine_.register_rows, "row");
+    if (fused_ && problem_.storage != Storage::kPacked && !repacks()) {
+      say("tile", counted(plan_.mc, "row") + " x up to " + counted(plan_.nc, "column") + ", fused",
+          "up to " + counted(plan_.fused_rows, "row") +
+              ", transposing the sums beats packing the codes");
+      return;
+    }
+    const std::string limit =
+        counted(block_for_caches(problem_, plan_.numerics, machine_).fused_rows, "row");
     say("tile",
         fused_ ? counted(plan_.mc, "row") + " x up to " +
                      counted(std::max(engine_.register_nr, engine_.nr), "column") + ", fused"
                : "Mr x Nr = " + std::to_string(engine_.mr) + " x " + std::to_string(engine_.nr),
         engine_.uses_tiles()
             ? "2 x 2 tiles of sums, 2 of x and 2 of weights fill the 8 tile registers"
+        : engine_.folds()
+            ? "its sums fill the registers; scales and offsets are folded into the buffer"
         : fused_ != (usual_.mc <= usual_.fused_rows) ? kTuned
         : fused_ ? "up to " + limit + ", decoding codes as they are multiplied is the faster"
                  : "its sums fill the registers; over " + limit + ", codes are decoded only once");
@@ -136,7 +153,7 @@ class Explainer {
   void buffer() {
     const bool vertical = plan_.order == kernel::LoopOrder::kVertical;
     const int copies = engine_.uses_tiles() ? 2 : 1;
-    const int64_t columns = fused_ ? 0 : vertical ? copies * engine_.nr : plan_.nc;
+    const int64_t columns = fused_ ? 0 : int64_t{copies} * (vertical ? engine_.nr : plan_.nc);
     const int64_t bytes = columns * plan_.kc * engine_.value_bytes;
     say("buffer",
         std::to_string(bytes) + " bytes, " +
@@ -152,7 +169,9 @@ class Explainer {
   void loop_order() {
     say("loop order", name_of(plan_.order),
         plan_.order != usual_.order ? kTuned
-        : fused_                    ? "K is innermost, so each panel's codes are one stream"
+        : fused_ && problem_.storage == Storage::kColumns && !repacks()
+            ? "N is innermost, so each row of codes is one stream"
+        : fused_ ? "K is innermost, so the codes are read in order"
         : plan_.order == kernel::LoopOrder::kVertical
             ? "one decoded tile of weights stays in L1 for all the rows of the block"
             : "a few rows of x stay in L1 while the decoded tiles pass");

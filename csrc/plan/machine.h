@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "base/engine.h"
+#include "plan/targets.h"
 
 namespace woq {
 
@@ -22,7 +23,7 @@ struct Machine {
   int slow_cpus = 0;                    // those on efficiency cores
   int domains = 1;                      // groups of CPUs that share an L3 cache and a NUMA node
   int nodes = 1;                        // each has an equal run of the domains
-  bool fast_bf16_dot = false;           // vdpbf16ps beats fp32 multiply-adds
+  Target target = default_target();
 
   std::shared_ptr<const TuningTable> tuning;  // what was measured on it, or null
 

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <iterator>
+#include <limits>
 
 #include "base/rounding.h"
+#include "plan/blocking.h"
 #include "tables.h"
 
 namespace woq {
@@ -40,13 +42,17 @@ bool may_round_weights(const Problem& problem) {
   return as_auto && bits_to_keep(problem) == 8;
 }
 
+bool is_on_a_grid(Format format) {
+  const auto& values = info_of(format).values;
+  return std::all_of(std::begin(values), std::end(values),
+                     [](float value) { return 2 * value == std::round(2 * value); });
+}
+
 // Whether bf16 holds every operand. The kernels see to the range of exponents: they take values of
 // x that are out of it as outliers, and do not fold scales that are.
 bool bf16_operands_are_exact(const Problem& problem, bool folded) {
   const FormatInfo& format = info_of(problem.format);
-  const bool on_a_grid =
-      std::all_of(std::begin(format.values), std::end(format.values),
-                  [](float value) { return 2 * value == std::round(2 * value); });
+  const bool on_a_grid = is_on_a_grid(problem.format);
   if (folded) return on_a_grid && format.e8m0_scales;  // such a format is not folded with offsets
   return on_a_grid && !(format.bits == 8 && problem.has_zeros);  // code - zero may need 9 bits
 }
@@ -55,11 +61,16 @@ bool permits(const Problem& problem, const Engine& engine) {
   const Precision precision = problem.precision;
   switch (engine.arithmetic) {
     case Arithmetic::kInt16:
-      if (problem.x_is_mxfp4) return x_is_small_integers(problem);
+      if (!is_on_a_grid(problem.format) && !may_round_weights(problem)) return false;
+      if (problem.x_is_mxfp4) return x_is_small_integers(problem) && is_on_a_grid(problem.format);
       return precision == Precision::kAuto ? bits_to_keep(problem) < 16
                                            : precision != Precision::kExact;
     case Arithmetic::kInt8:
       return problem.x_is_mxfp4 ? x_is_small_integers(problem) : precision == Precision::kInt8;
+    case Arithmetic::kFoldedInt16:
+      return !problem.x_is_mxfp4 && may_round_weights(problem);
+    case Arithmetic::kFoldedInt8:
+      return !problem.x_is_mxfp4 && precision == Precision::kInt8;
     case Arithmetic::kBf16:
     case Arithmetic::kFoldedBf16:
       return (problem.x_dtype == DType::kBFloat16 || precision == Precision::kBf16) &&
@@ -71,11 +82,14 @@ bool permits(const Problem& problem, const Engine& engine) {
 }
 
 int block_for(const Problem& problem, const Engine& engine) {
+  if (engine.folds() && !engine.uses_tiles()) return engine.max_block;
   const int block = std::min(kernel::span_of(problem.group_size), engine.max_block);
   const bool integers =
       engine.arithmetic == Arithmetic::kInt16 || engine.arithmetic == Arithmetic::kInt8;
   return integers && x_is_small_integers(problem) ? std::min(block, kMxfp4Block) : block;
 }
+
+bool is_asymmetric(const Problem& problem) { return problem.has_zeros || problem.has_offsets; }
 
 // The cycles to dequantize 16 lines of a B tile. docs/engines.md derives these.
 double cycles_to_dequantize(const Problem& problem, Arithmetic arithmetic) {
@@ -91,8 +105,13 @@ double cycles_to_dequantize(const Problem& problem, Arithmetic arithmetic) {
 // The cycles that m rows take with 128 x 32 weights. Only the ranking of the engines rests on it.
 double cycles_for(const Problem& problem, const Engine& engine, double m) {
   constexpr double kDepth = kernel::kMaxBlock;
-  // Decoding in vector registers costs about as much as one more row.
-  if (!engine.uses_tiles()) return kDepth * 32 * (m + 1) / engine.products_per_cycle;
+  if (!engine.uses_tiles()) {
+    // Decoding in vector registers costs about as much as one more row. From its crossover on, a
+    // fold beats the same arithmetic unfolded wherever it takes work out of the multiply.
+    const bool saves = is_asymmetric(problem) || kernel::span_of(problem.group_size) < kDepth;
+    const double folding = !engine.folds() ? 1 : saves ? 0.9 : 1.1;
+    return folding * kDepth * 32 * (m + 1) / engine.products_per_cycle;
+  }
 
   constexpr double kMultiplyCycles = 16;
   constexpr double kStoreCycles = 16;   // of a tile, while the multiplier waits
@@ -118,14 +137,30 @@ bool can_serve(const Engine& engine, const Problem& problem, const Machine& mach
          engine.takes(problem.format) && permits(problem, engine);
 }
 
+float largest_value(Format format) {
+  const FormatInfo& info = info_of(format);
+  if (info.map != ValueMap::kTable) return static_cast<float>(1 << (info.bits - 1));
+  const auto [low, high] = std::minmax_element(std::begin(info.values), std::end(info.values));
+  return (*high - *low) / 2;
+}
+
+int64_t least_rows(const Engine& engine, const Problem& problem, const Machine& machine) {
+  if (!engine.folds() || engine.uses_tiles()) return engine.min_rows;
+  // It has no kernel for few rows, so it cannot be the one engine for every M.
+  if (problem.batch_invariant) return std::numeric_limits<int64_t>::max();
+  const int rows =
+      is_asymmetric(problem) ? machine.target.asymmetric_rows : machine.target.fold_rows;
+  return problem.storage == Storage::kPacked ? rows : std::max(rows, kRowsInPlace + 1);
+}
+
 const Engine& choose_engine(const Problem& problem, const Machine& machine) {
   // One engine for every M is chosen for a middling one.
   const int64_t m = problem.batch_invariant ? 64 : std::max<int64_t>(problem.m, 1);
   const Engine* best = &kEngines[0];  // portable fp32 serves everything
   double least = cycles_for(problem, *best, static_cast<double>(m));
   for (const Engine& engine : kEngines) {
-    if (m < engine.min_rows || !can_serve(engine, problem, machine)) continue;
-    if (engine.isa == Isa::kAvx512Bf16 && !machine.fast_bf16_dot) continue;
+    if (m < least_rows(engine, problem, machine) || !can_serve(engine, problem, machine)) continue;
+    if (engine.isa == Isa::kAvx512Bf16 && !machine.target.fast_bf16_dot) continue;
     if (const double cycles = cycles_for(problem, engine, static_cast<double>(m)); cycles < least) {
       best = &engine;
       least = cycles;
@@ -140,10 +175,14 @@ Numerics numerics_for(const Problem& problem, const Engine& engine) {
   numerics.block = block_for(problem, engine);
   if (x_is_small_integers(problem)) {
     numerics.power_of_two = true;
-  } else if (engine.arithmetic == Arithmetic::kInt16) {
+  } else if (engine.unfolded() == Arithmetic::kInt8) {
+    // A long block is as accurate as one of 32 values, if those that stand out are taken from it.
+    if (numerics.block > 32) numerics.guard_ratio = 4;
+  } else if (engine.unfolded() == Arithmetic::kInt16) {
     // The largest value gets 15 bits, so a value that is 2^(15 - b) times smaller keeps b.
     const int bits = problem.precision == Precision::kAuto ? bits_to_keep(problem) : 8;
     numerics.guard_ratio = static_cast<float>(1 << (15 - bits));
+    if (problem.precision != Precision::kInt8) numerics.least_sum = bits == 8 ? 0x1p10F : 0x1p12F;
     numerics.power_of_two = problem.x_dtype != DType::kFloat32;
   }
   const int64_t shortest = engine.uses_tiles() ? kShortestTileSegment : kShortestSegment;

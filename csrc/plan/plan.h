@@ -48,6 +48,7 @@ struct Numerics {
   int32_t block = 0;  // see kernel::Conversion
   float guard_ratio = 0;
   bool power_of_two = false;
+  float least_sum = 0;  // over the noise of rounding x, or 0 for any: see runtime/sum_check.h
   // K is cut into segments. Each is summed from zero, and they are added in order.
   int64_t segment = 0;
   int32_t segments = 0;
@@ -61,6 +62,7 @@ struct Plan {
   int32_t nc = 0;          // a multiple of kPanel
   int32_t kc = 0;          // a multiple of kMaxBlock
   int32_t fused_rows = 0;  // tiles with more rows go through the dequantized buffer
+  int32_t prefetch = 0;    // see Target
   kernel::LoopOrder order = kernel::LoopOrder::kVertical;
   bool split_k = false;           // the tiles of a last, partial wave are shared out by segment
   bool split_every_tile = false;  // only for benchmarks: it has no bound on its workspace

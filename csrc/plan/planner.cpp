@@ -28,8 +28,7 @@ const Engine& rank_engines(const Problem& problem, const Machine& machine) {
   for (const Engine& engine : kEngines) {
     const double peak = machine.tuning->peak_of(engine);
     if (to_beat > 0 && peak > to_beat && !engine.uses_tiles() &&
-        (problem.batch_invariant || problem.m >= engine.min_rows) &&
-        can_serve(engine, problem, machine)) {
+        problem.m >= least_rows(engine, problem, machine) && can_serve(engine, problem, machine)) {
       best = &engine;
       to_beat = peak;
     }
@@ -93,9 +92,10 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Machine& machine
   vary(first.mc < grid.rows, [](Plan& plan) { plan.mc *= 2; });
   vary(first.mc > engine.mr, [&](Plan& plan) { plan.mc = half_of(plan.mc, engine.mr); });
   // Beyond a few passes over the codes, decoding them once is sure to win.
-  vary(!engine.uses_tiles() && (fused || first.mc <= 4 * std::max(engine.register_rows, engine.mr)),
+  vary(!engine.has_own_loops() &&
+           (fused || first.mc <= std::max(2 * first.fused_rows, 4 * engine.mr)),
        [&](Plan& plan) { plan.fused_rows = fused ? 0 : plan.mc; });
-  vary(first.mc > engine.mr, [](Plan& plan) {
+  vary(first.mc > engine.mr && (engine.uses_tiles() || !engine.folds()), [](Plan& plan) {
     const bool vertical = plan.order == kernel::LoopOrder::kVertical;
     plan.order = vertical ? kernel::LoopOrder::kHorizontal : kernel::LoopOrder::kVertical;
   });

@@ -10,9 +10,7 @@
 namespace woq {
 namespace {
 
-// A region of two spinning threads takes 1.2 microseconds, passing the job between their caches as
-// much again, and a larger pool longer. Two threads halve the work, so it must be over twice that.
-constexpr double kRegionCycles = 7000;
+// A larger pool makes a region longer. Two threads halve the work, so it must be over twice that.
 constexpr double kRegionCyclesPerThread = 100;
 // A further thread must get more work than it costs to fetch x and the queue from other cores.
 constexpr double kCyclesPerThread = 4000;
@@ -65,9 +63,9 @@ int affordable_threads(const Problem& problem, const Machine& machine, const Pla
   if (most == 1 || problem.m == 0 || problem.n == 0) return 1;
   Plan serial = plan;
   serial.threads = 1;
-  const double cycles =
-      ideal_cycles(problem, serial) + convert_cycles(problem, std::min(problem.m, plan.m_chunk));
-  if (cycles < 2 * (kRegionCycles + kRegionCyclesPerThread * most)) return 1;
+  const double cycles = ideal_cycles(problem, machine, serial) +
+                        convert_cycles(problem, std::min(problem.m, plan.m_chunk));
+  if (cycles < 2 * (machine.target.region_cycles + kRegionCyclesPerThread * most)) return 1;
   const double cores = std::max(machine.cpus - machine.smt_siblings, 1);
   const double paid =
       std::min(cycles / kCyclesPerThread, std::max(cores, cycles / kCyclesPerSibling));
@@ -80,7 +78,7 @@ Plan share_among_threads(const Problem& problem, const Machine& machine, Plan pl
 
   Plan best = plan;
   double least = finish_cycles(problem, machine, plan);
-  const double enough = kGoodEnough * ideal_cycles(problem, plan);
+  const double enough = kGoodEnough * ideal_cycles(problem, machine, plan);
   const auto consider = [&](const Plan& other) {
     const double cycles =
         finish_cycles(problem, machine, other) * (other.split_k ? 1 + kLeastSplitGain : 1);

@@ -104,7 +104,7 @@ class Replay {
         weight_bytes_ += bytes;
         remote_bytes_ += remote ? bytes : 0;
       }
-      cycles += multiply_cycles(problem_, plan_, rows, cols, depth);
+      cycles += multiply_cycles(problem_, machine_, plan_, rows, cols, depth);
     }
     return cycles;
   }

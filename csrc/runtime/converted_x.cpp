@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <tuple>
 
 #include "weight/row.h"
 
@@ -37,8 +38,13 @@ void read_reordered(const Setup& setup, int64_t row, int64_t first_slot, int64_t
   }
 }
 
-void read_x(const Setup& setup, int64_t row, int64_t first, int64_t depth, float* out) {
+}  // namespace
+
+void read_x(const Setup& setup, int64_t job_row, int segment, float* out) {
   const Job& job = setup.job;
+  const int64_t row = job.row_index != nullptr ? job.row_index[job_row] : job_row;
+  const int64_t first = setup.segment_start(segment);
+  const int64_t depth = setup.segment_depth(segment);
   if (setup.problem.reordered) {
     read_reordered(setup, row, first, depth, out);
   } else if (job.mxfp4_x != nullptr) {
@@ -52,7 +58,13 @@ void read_x(const Setup& setup, int64_t row, int64_t first, int64_t depth, float
   }
 }
 
-}  // namespace
+kernel::Conversion conversion_for(const Problem& problem, const Numerics& numerics,
+                                  const kernel::MultiplyStages& stages) {
+  return {numerics.block,       info_of(problem.format).bits == 8 ? 4 : 8,
+          stages.bias,          stages.unit,
+          stages.reach,         numerics.guard_ratio,
+          numerics.power_of_two};
+}
 
 void read_as_fp32(const kernel::DataStages& data, const ConstMatrix& matrix, int64_t row,
                   int64_t col, int64_t count, float* out) {
@@ -70,9 +82,7 @@ ConvertedX::ConvertedX(const Setup& setup, int64_t rows, ScratchLayout& shared,
                        ScratchLayout& sparse, ScratchLayout& per_thread)
     : setup_(setup), rows_(rows) {
   const Numerics& numerics = setup.plan.numerics;
-  how_ = {numerics.block,       32 / info_of(setup.problem.format).bits,
-          setup.stages.bias,    setup.stages.unit,
-          numerics.guard_ratio, numerics.power_of_two};
+  how_ = conversion_for(setup.problem, numerics, setup.stages);
   blocks_at_ = numerics.segment * numerics.engine->value_bytes;
   const int64_t row_bytes =
       blocks_at_ + numerics.segment / numerics.block * int64_t{sizeof(kernel::XBlock)};
@@ -81,23 +91,36 @@ ConvertedX::ConvertedX(const Setup& setup, int64_t rows, ScratchLayout& shared,
   lda_ = tiles ? 2 * odd_lines(row_bytes / 2) : odd_lines(row_bytes);
   const int64_t pieces = rows * numerics.segments;
   rows_of_x_ = shared.add<std::byte>((pieces + (tiles ? kernel::kTileRows - 1 : 0)) * lda_);
-  counts_ = shared.add<int32_t>(pieces);
+  leftovers_ = shared.add<Leftovers>(pieces);
   outliers_ = sparse.add<kernel::Outlier>(pieces * numerics.segment);
   widened_ = per_thread.add<float>(numerics.segment);
+  found_ = per_thread.add<kernel::Outlier>(numerics.segment);
+}
+
+bool ConvertedX::serves(const Setup& other) const {
+  const auto fields = [](const Setup& setup) {
+    const Numerics& numerics = setup.plan.numerics;
+    const kernel::Conversion how = conversion_for(setup.problem, numerics, setup.stages);
+    return std::tuple(numerics.engine, setup.problem.depth, how.block, how.codes_per_word, how.bias,
+                      how.unit, how.reach, how.guard_ratio, how.power_of_two);
+  };
+  return !setup_.problem.reordered && !other.problem.reordered && fields(setup_) == fields(other);
 }
 
 void ConvertedX::convert(int64_t job_row, int64_t row, int segment,
                          std::byte* thread_scratch) const {
-  const int64_t* row_index = setup_.job.row_index;
   const int32_t depth = setup_.segment_depth(segment);
   const int64_t at = index(row, segment);
   float* widened = widened_.in(thread_scratch);
-  read_x(setup_, row_index != nullptr ? row_index[job_row] : job_row, setup_.segment_start(segment),
-         depth, widened);
+  read_x(setup_, job_row, segment, widened);
   std::byte* values = rows_of_x_.in(shared_) + at * lda_;
   auto* blocks = reinterpret_cast<kernel::XBlock*>(values + blocks_at_);
-  counts_.in(shared_)[at] =
-      setup_.stages.convert(widened, depth, how_, values, blocks, outliers(row, segment));
+  // Found on this thread's own memory, so that `sparse` stays untouched if there are few.
+  kernel::Outlier* const found = found_.in(thread_scratch);
+  Leftovers& left = leftovers_.in(shared_)[at];
+  left = {setup_.stages.convert(widened, depth, how_, values, blocks, found), {}};
+  const int32_t count = left.remainder.outliers;
+  std::copy_n(found, count, count <= Leftovers::kNear ? left.near : outliers(row, segment));
 }
 
 }  // namespace woq

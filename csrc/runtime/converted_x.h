@@ -7,6 +7,14 @@
 
 namespace woq {
 
+// What converting a segment of a row left over. Every tile reads it, so it is one cache line.
+struct alignas(64) Leftovers {
+  static constexpr int kNear = 4;
+
+  kernel::Remainder remainder;
+  kernel::Outlier near[kNear];  // the outliers, if there are no more than this
+};
+
 class ConvertedX {
  public:
   // Any value may turn out an outlier, but few do: `sparse` is memory that is seldom touched.
@@ -18,6 +26,11 @@ class ConvertedX {
     sparse_ = sparse;
   }
 
+  // Whether another setup of the same x would convert it alike.
+  bool serves(const Setup& other) const;
+
+  int segments() const { return setup_.plan.numerics.segments; }
+
   // Converts one segment of a row of the job into row `row` of the chunk.
   void convert(int64_t job_row, int64_t row, int segment, std::byte* thread_scratch) const;
 
@@ -26,10 +39,11 @@ class ConvertedX {
     return {values, values + blocks_at_, lda_};
   }
 
-  int32_t outlier_count(int64_t row, int segment) const {
-    return counts_.in(shared_)[index(row, segment)];
+  const Leftovers& leftovers(int64_t row, int segment) const {
+    return leftovers_.in(shared_)[index(row, segment)];
   }
 
+  // Where there are more than Leftovers holds.
   kernel::Outlier* outliers(int64_t row, int segment) const {
     return outliers_.in(sparse_) + index(row, segment) * setup_.plan.numerics.segment;
   }
@@ -43,12 +57,20 @@ class ConvertedX {
   int64_t lda_;
   int64_t blocks_at_;  // bytes into a row
   Slot<std::byte> rows_of_x_;
-  Slot<int32_t> counts_;
+  Slot<Leftovers> leftovers_;
   Slot<kernel::Outlier> outliers_;
   Slot<float> widened_;
+  Slot<kernel::Outlier> found_;
   std::byte* shared_ = nullptr;
   std::byte* sparse_ = nullptr;
 };
+
+// Reads a segment of a row of the job as fp32, in the order of the weight's slots.
+void read_x(const Setup& setup, int64_t job_row, int segment, float* out);
+
+// How `stages` want x, in blocks of the given numerics.
+kernel::Conversion conversion_for(const Problem& problem, const Numerics& numerics,
+                                  const kernel::MultiplyStages& stages);
 
 // Reads `count` elements of a row as fp32, and pads them with zeros to a multiple of kStep.
 void read_as_fp32(const kernel::DataStages& data, const ConstMatrix& matrix, int64_t row,

@@ -9,8 +9,11 @@
 
 namespace woq {
 
+inline constexpr int kMostSetups = 4;
+
+// Runs setups that have the same rows of x and the same count of threads in one parallel region.
 // It throws only for lack of memory, and before it has written anything.
-void run_outer_loops(const Setup& setup, const Machine& machine);
+void run_outer_loops(const Setup* const* setups, int count, const Machine& machine);
 
 // The bytes that the calling thread keeps between calls.
 size_t scratch_bytes_held();

@@ -1,11 +1,14 @@
 #include "runtime/run.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <numeric>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/environment.h"
+#include "base/few.h"
 #include "base/memory.h"
 #include "base/parallel.h"
 #include "base/rounding.h"
@@ -26,19 +29,45 @@ bool verbose() {
   return on;
 }
 
-void run_together(const Job& job) {
-  const Machine& machine = job.machine != nullptr ? *job.machine : host_machine();
-  const Problem problem = problem_of(job);
-  if (problem.m == 0 || problem.n == 0) return;
-  Plan plan = job.plan != nullptr      ? *job.plan
-              : job.machine != nullptr ? make_plan(problem, machine)
-                                       : host_plan(problem);
-  plan.threads = usable_threads(plan.threads);
-  if (verbose()) {
-    static_cast<void>(std::fprintf(stderr, "woqgemm: %s\n", summarize_plan(problem, plan).c_str()));
+const Machine& machine_of(const Job& job) {
+  return job.machine != nullptr ? *job.machine : host_machine();
+}
+
+// A job that shares x, with all that its setup refers to.
+struct PlannedJob {
+  PlannedJob(const Job& from, const Problem& posed)
+      : job(from),
+        problem(posed),
+        plan(job.plan != nullptr      ? *job.plan
+             : job.machine != nullptr ? make_plan(problem, *job.machine)
+                                      : host_plan(problem)),
+        setup{job, problem, plan, data_stages(machine_of(job)), stages_for(job, problem, plan)} {}
+
+  Job job;
+  Problem problem;
+  Plan plan;
+  Setup setup;
+};
+
+// At most kMostSetups jobs of one x, each of which shares it.
+void run_in_one_region(const Job* jobs, int count) {
+  Few<PlannedJob, kMostSetups> planned;
+  int threads = 1;
+  for (const Job* job = jobs; job != jobs + count; ++job) {
+    const Problem problem = problem_of(*job);
+    if (problem.m == 0 || problem.n == 0) continue;
+    threads = std::max(threads, usable_threads(planned.emplace_back(*job, problem).plan.threads));
   }
-  run_outer_loops({job, problem, plan, data_stages(machine), stages_for(job, problem, plan)},
-                  machine);
+  const Setup* setups[kMostSetups];
+  int ready = 0;
+  for (PlannedJob& one : planned) {
+    one.plan.threads = threads;
+    setups[ready++] = &one.setup;
+    if (!verbose()) continue;
+    const std::string line = summarize_plan(one.problem, one.plan);
+    static_cast<void>(std::fprintf(stderr, "woqgemm: %s\n", line.c_str()));
+  }
+  if (ready != 0) run_outer_loops(setups, ready, machine_of(*jobs));
 }
 
 // One layer of a job, as a job of its own for each weight, on the layer's rows alone.
@@ -81,7 +110,7 @@ class LayerApart {
     alone.context = this;
     Job job = job_;
     job.layers = &alone;
-    run_together(job);
+    run_in_one_region(&job, 1);
   }
 
   // A pair's first results are held, and go with the second's tiles: by rows, as strides differ.
@@ -113,8 +142,22 @@ class LayerApart {
 void run(const Job& job) {
   check_job(job);
   if (job.layer_count == 0) return;
-  if (shares_x(job)) return run_together(job);
-  for (int i = 0; i < job.layer_count; ++i) LayerApart(job, job.layers[i]).run();
+  if (shares_x(job)) return run_in_one_region(&job, 1);
+  // Siblings of different formats get a plan each.
+  Job siblings[kMostSetups];
+  int count = 0;
+  for (const Layer* layer = job.layers; layer != job.layers + job.layer_count; ++layer) {
+    Job& alone = siblings[count] = job;
+    alone.layers = layer;
+    alone.layer_count = 1;
+    alone.plan = nullptr;
+    if (!shares_x(alone) || job.row_end(*layer) - layer->row_begin != job.rows()) {
+      LayerApart(job, *layer).run();
+    } else if (++count == kMostSetups) {
+      run_in_one_region(siblings, std::exchange(count, 0));
+    }
+  }
+  run_in_one_region(siblings, count);
 }
 
 }  // namespace woq

@@ -6,8 +6,8 @@
 
 namespace woq {
 
-// A job that shares x takes one parallel region, and nothing is written if it throws. Any other
-// runs a weight at a time, with the planner's plans.
+// A job that shares x takes one parallel region, and nothing is written if it throws. In any other
+// each layer gets the planner's plan, and up to four that take all the rows share a region.
 void run(const Job& job);
 
 }  // namespace woq

@@ -3,10 +3,21 @@
 #include "base/names.h"
 #include "base/refuse.h"
 #include "base/registry.h"
+#include "base/rounding.h"
 #include "plan/blocking.h"
 
 namespace woq {
 namespace {
+
+bool has_multiples_of(int32_t panels, const Job& job, const Problem& problem, const Plan& plan) {
+  const auto divides = [&](int64_t columns) {
+    return ceil_div(columns, kernel::kPanel) % panels == 0;
+  };
+  return panels == 1 ||
+         (problem.storage == Storage::kPacked && divides(plan.nc) &&
+          std::all_of(job.layers, job.layers + job.layer_count,
+                      [&](const Layer& layer) { return divides(layer.weights[0]->n()); }));
+}
 
 bool fits(const kernel::MultiplyStages& generated, const kernel::MultiplyStages& built,
           const Problem& problem, int32_t block) {
@@ -29,7 +40,10 @@ kernel::MultiplyStages stages_for(const Job& job, const Problem& problem, const 
   kernel::MultiplyStages stages = *built;
   for (int i = 0; i < job.generated_count; ++i) {
     const kernel::MultiplyStages& generated = *job.generated[i];
-    if (!fits(generated, *built, problem, plan.numerics.block)) continue;
+    if (!fits(generated, *built, problem, plan.numerics.block) ||
+        !has_multiples_of(generated.panel_multiple, job, problem, plan)) {
+      continue;
+    }
     const auto replace = [](auto& stage, auto other) { stage = other != nullptr ? other : stage; };
     replace(stages.convert, generated.convert);
     replace(stages.fused, generated.fused);
@@ -43,7 +57,7 @@ kernel::MultiplyStages stages_for(const Job& job, const Problem& problem, const 
     break;
   }
   if (problem.storage != Storage::kPacked && stages.multiply_nk == nullptr &&
-      reads_in_place(engine)) {
+      reads_in_place(engine, problem.format)) {
     // Every int16 engine converts x alike and sums exactly, so one pair of kernels serves them all.
     Engine avx2 = engine;
     avx2.isa = Isa::kAvx2;

@@ -24,6 +24,13 @@ struct Setup {
   }
 };
 
+inline kernel::GroupTile advance(kernel::GroupTile groups, int64_t floats) {
+  groups.scales += floats;
+  if (groups.zeros != nullptr) groups.zeros += floats;
+  if (groups.offsets != nullptr) groups.offsets += floats;
+  return groups;
+}
+
 // The library's stages for the plan's engine, with generated ones in their place where they fit.
 kernel::MultiplyStages stages_for(const Job& job, const Problem& problem, const Plan& plan);
 

@@ -8,17 +8,12 @@ namespace {
 using kernel::kPanel;
 using kernel::Product;
 
-kernel::GroupTile advance(kernel::GroupTile groups, int64_t floats) {
-  groups.scales += floats;
-  if (groups.zeros != nullptr) groups.zeros += floats;
-  if (groups.offsets != nullptr) groups.offsets += floats;
-  return groups;
-}
+constexpr int kOutlierBatch = 64;
 
 }  // namespace
 
 TileProduct::TileProduct(const Setup& setup, const ConvertedX& x, ScratchLayout& per_thread)
-    : setup_(setup), x_(x), reader_(setup, per_thread) {
+    : setup_(setup), x_(x), reader_(setup, per_thread), check_(setup, x, per_thread) {
   const Plan& plan = setup.plan;
   const Engine& engine = *plan.numerics.engine;
   for (int i = 0; i < setup.job.layer_count; ++i) {
@@ -29,11 +24,10 @@ TileProduct::TileProduct(const Setup& setup, const ConvertedX& x, ScratchLayout&
   total_ = per_thread.add<float>(sum_floats());
   partial_ = per_thread.add<float>(floats_per_weight_);
   bias_ = per_thread.add<float>(plan.nc);
-  // A fused stage may alternate between two vertical buffers.
-  const int64_t columns = plan.order == kernel::LoopOrder::kHorizontal ? plan.nc : 0;
-  const int64_t dequantized =
-      std::max<int64_t>(round_up(columns, engine.nr), int64_t{2} * engine.nr) * plan.kc *
-      engine.value_bytes;
+  outliers_ = per_thread.add<kernel::Outlier>(kOutlierBatch + plan.numerics.segment);
+  // A fused stage may alternate between two buffers.
+  const int64_t columns = plan.order == kernel::LoopOrder::kHorizontal ? plan.nc : engine.nr;
+  const int64_t dequantized = 2 * round_up(columns, engine.nr) * plan.kc * engine.value_bytes;
   buffer_ = per_thread.add<std::byte>(std::max(dequantized, int64_t{16} * plan.nc));
 }
 
@@ -53,7 +47,7 @@ Product TileProduct::part_of(const Product& whole, int32_t k, int32_t panel) con
   part.b.codes = codes_at(k, panel);
   const kernel::GroupTile& groups = whole.b.groups;
   part.b.groups = advance(
-      groups, panel * groups.panel_stride + int64_t{block >> groups.shift} * groups.span_stride);
+      groups, panel * groups.panel_stride + int64_t{k >> groups.shift} * groups.span_stride);
   part.c.values += int64_t{panel} * kPanel;
   // In a packed weight, the next segment follows this one.
   const int32_t next_panel = panel + part.panels;
@@ -103,6 +97,16 @@ void TileProduct::multiply_packed(const Product& product, bool fused) const {
   }
 }
 
+// Each line asks for the one in its place in the piece that the thread will multiply next: the next
+// segment, or the first of the next tile. So no stream ever starts cold.
+int64_t TileProduct::bytes_ahead(const WeightPiece& piece, const kernel::BTile& b) const {
+  const Plan& plan = setup_.plan;
+  const int64_t bytes = plan.numerics.segment * info_of(setup_.problem.format).bits / 8 * kPanel;
+  if (bytes > plan.prefetch) return plan.prefetch;
+  if (piece.segment + 1 < plan.numerics.segments) return bytes;
+  return 4 * b.panel_stride * piece.panels - piece.segment * bytes;
+}
+
 int32_t TileProduct::multiply_in_place(const WeightPiece& piece, Product product) const {
   const WeightView& weight = piece.weight;
   const ConstMatrix& codes = weight.plain().codes;
@@ -138,12 +142,14 @@ void TileProduct::multiply_segment(const Tile& tile, const WeightView& weight, i
                   plan.order,
                   buffer_.in(scratch),
                   /*next=*/nullptr,
-                  /*next_bytes=*/0};
+                  /*next_bytes=*/0,
+                  /*ahead=*/0};
 
   const bool fused = tile.rows <= plan.fused_rows || setup_.stages.multiply == nullptr;
   const int32_t done = fused && !weight.is_packed() ? multiply_in_place(piece, product) : 0;
   if (done == 0) {
     reader_.read_codes(piece, 0, product.depth, scratch, product.b);
+    if (weight.is_packed()) product.ahead = bytes_ahead(piece, product.b);
     multiply_packed(product, fused);
   } else if (done < piece.panels) {
     Product rest = product;
@@ -155,19 +161,38 @@ void TileProduct::multiply_segment(const Tile& tile, const WeightView& weight, i
     multiply_packed(rest, fused);
   }
 
-  for (int64_t row = 0; row < tile.rows; ++row) {
-    const int32_t count = x_.outlier_count(tile.chunk_row + row, segment);
-    if (count == 0) continue;
-    const kernel::Outlier* outliers = x_.outliers(tile.chunk_row + row, segment);
-    // What was read in place was not gathered.
-    for (int32_t i = 0, last = -1; done != 0 && i < count; ++i) {
-      const int32_t step = outliers[i].k / kernel::kStep;
+  add_outliers(tile, piece, product, /*gathered=*/done == 0, scratch);
+  if (!check_.finds_loss(tile.chunk_row, segment, product, scratch)) return;
+  if (done != 0) reader_.read_codes(piece, 0, product.depth, scratch, product.b);
+  check_.mend(tile.row, tile.chunk_row, segment, product, scratch);
+}
+
+// They go to the kernel in batches over the rows, so that the misses of one overlap the next's.
+void TileProduct::add_outliers(const Tile& tile, const WeightPiece& piece, Product product,
+                               bool gathered, std::byte* scratch) const {
+  kernel::Outlier* const batch = outliers_.in(scratch);
+  int32_t count = 0;
+  for (int32_t row = 0; row < tile.rows; ++row) {
+    const Leftovers& left = x_.leftovers(tile.chunk_row + row, piece.segment);
+    if (left.remainder.outliers <= Leftovers::kNear) {
+      for (int i = 0; i < Leftovers::kNear; ++i) {
+        batch[count + i] = {left.near[i].k, left.near[i].value, row};
+      }
+    } else {
+      const kernel::Outlier* far = x_.outliers(tile.chunk_row + row, piece.segment);
+      for (int i = 0; i < left.remainder.outliers; ++i)
+        batch[count + i] = {far[i].k, far[i].value, row};
+    }
+    count += left.remainder.outliers;
+    if (count < (row + 1 < tile.rows ? kOutlierBatch : 1)) continue;
+    for (int32_t i = 0, last = -1; !gathered && i < count; ++i) {
+      const int32_t step = batch[i].k / kernel::kStep;
       if (step == last) continue;
       reader_.read_codes(piece, step * kernel::kStep, kernel::kStep, scratch, product.b);
       last = step;
     }
-    product.c.values = c + row * ldc_;
-    setup_.stages.add_outliers(product, outliers, count);
+    setup_.stages.add_outliers(product, batch, count);
+    count = 0;
   }
 }
 

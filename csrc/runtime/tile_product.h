@@ -3,6 +3,7 @@
 #define WOQ_RUNTIME_TILE_PRODUCT_H_
 
 #include "runtime/converted_x.h"
+#include "runtime/sum_check.h"
 #include "runtime/weight_reader.h"
 
 namespace woq {
@@ -36,6 +37,9 @@ class TileProduct {
                         float* c, std::byte* scratch) const;
   // Returns how many of the first panels it could take without gathering them.
   int32_t multiply_in_place(const WeightPiece& piece, kernel::Product product) const;
+  void add_outliers(const Tile& tile, const WeightPiece& piece, kernel::Product product,
+                    bool gathered, std::byte* scratch) const;
+  int64_t bytes_ahead(const WeightPiece& piece, const kernel::BTile& b) const;
   void multiply_packed(const kernel::Product& product, bool fused) const;
   void multiply_vertically(const kernel::Product& whole) const;
   void multiply_horizontally(const kernel::Product& whole) const;
@@ -45,12 +49,14 @@ class TileProduct {
   const Setup& setup_;
   const ConvertedX& x_;
   WeightReader reader_;
+  SumCheck check_;
   int weights_ = 1;
   int64_t ldc_;
   int64_t floats_per_weight_;
   Slot<float> total_;
   Slot<float> partial_;
   Slot<float> bias_;
+  Slot<kernel::Outlier> outliers_;
   Slot<std::byte> buffer_;
 };
 

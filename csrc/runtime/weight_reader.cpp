@@ -131,12 +131,12 @@ void WeightReader::read_blocks(const WeightPiece& piece, int64_t groups, std::by
       if (format.takes_scales) from.scales = stored + layout.parameter_at[kScales];
     } else {
       std::byte* to = gathered_parameter_.in(scratch);
+      std::array<std::byte*, kBlockParts> gathered{};
       for (const BlockPart part : kEveryBlockPart) {
-        const auto [first, count, line] = ranges[part];
-        gather_part(weight, part, column, first, count, to);
-        *parts[part] = to;
-        to += count * line;
+        *parts[part] = gathered[part] = to;
+        to += ranges[part].count * ranges[part].line;
       }
+      gather_parts(weight, setup_.data, column, first_group, groups, gathered);
       if (format.takes_scales) {
         gather_parameter(weight, kScales, column, 0, 1, to);
         from.scales = to;
@@ -177,12 +177,7 @@ kernel::GroupTile WeightReader::read_groups(const WeightPiece& piece, bool conti
                               static_cast<float>(layout.format().default_zero), spans * kPanel);
     }
   }
-  return {scales,
-          zeros,
-          offsets,
-          floats_per_panel_,
-          grouped ? kPanel : 0,
-          span_bits - __builtin_ctz(setup_.plan.numerics.block)};
+  return {scales, zeros, offsets, floats_per_panel_, grouped ? kPanel : 0, span_bits};
 }
 
 void WeightReader::read_codes(const WeightPiece& piece, int32_t k, int32_t depth,

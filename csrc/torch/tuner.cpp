@@ -26,7 +26,8 @@ constexpr int kMostCpus = 4096;
 
 Machine read_machine(const Json& json) {
   const std::string known =
-      " isa fast_bf16_dot cores threads_per_core efficiency_cores domains nodes l1_kib l2_kib "
+      " isa target fast_bf16_dot cores threads_per_core efficiency_cores domains nodes l1_kib "
+      "l2_kib "
       "l3_kib ";
   Machine machine;
   machine.isas = isas_up_to(isa_named("isa", json["isa"].text()));
@@ -38,7 +39,8 @@ Machine read_machine(const Json& json) {
   const auto count = [&](const char* name, int64_t least, int64_t most, int64_t otherwise) {
     return static_cast<int>(json.find(name) ? json[name].integer(least, most) : otherwise);
   };
-  machine.fast_bf16_dot = json.find("fast_bf16_dot") != nullptr && json["fast_bf16_dot"].flag();
+  if (json.find("target")) machine.target = target_named("target", json["target"].text());
+  if (json.find("fast_bf16_dot")) machine.target.fast_bf16_dot = json["fast_bf16_dot"].flag();
   const int cores = static_cast<int>(json["cores"].integer(1, kMostCpus));
   machine.slow_cpus = count("efficiency_cores", 0, cores - 1, 0);
   machine.smt_siblings = (cores - machine.slow_cpus) * (count("threads_per_core", 1, 8, 1) - 1);

@@ -159,26 +159,13 @@ uint8_t PlainRow::code(int64_t k) const {
 }
 
 uint16_t PlainRow::part(BlockPart part, int64_t index) const {
-  uint16_t value = 0;
-  read_part(part, index, 1, reinterpret_cast<std::byte*>(&value), 0);
-  return value;
-}
-
-void PlainRow::read_part(BlockPart part, int64_t first, int64_t count, std::byte* __restrict out,
-                         int64_t stride) const {
   const BlockField& field = format_.block->parts[part];
-  const int shift = __builtin_ctz(field.count);
-  const int64_t size = size_of(part);
-  for (int64_t i = 0; i < count; ++i, out += stride * size) {
-    const Place place(*format_.block, shift, first + i);
-    const auto bits = [&](const BlockSlice& slice) {
-      return byte(place.byte(slice)) >> place.bit(slice) & low_bits(slice.width);
-    };
-    const uint64_t value =
-        (bits(field.slices[0]) | bits(field.slices[1]) << field.slices[0].width) - field.bias;
-    out[0] = static_cast<std::byte>(value);
-    if (size == 2) out[1] = static_cast<std::byte>(value >> 8);
-  }
+  const Place place(*format_.block, __builtin_ctz(field.count), index);
+  const auto bits = [&](const BlockSlice& slice) {
+    return byte(place.byte(slice)) >> place.bit(slice) & low_bits(slice.width);
+  };
+  const uint64_t value = bits(field.slices[0]) | bits(field.slices[1]) << field.slices[0].width;
+  return (value - field.bias) & low_bits(8 * static_cast<int>(size_of(part)));
 }
 
 PlainRowWriter::PlainRowWriter(const FormatInfo& format, const Matrix& codes, int64_t n)

@@ -32,10 +32,6 @@ class PlainRow {
   // An element of a part, counted along the whole row: a half's bits, or a byte's.
   uint16_t part(BlockPart part, int64_t index) const;
 
-  // Writes `count` such elements, in their own size, `stride` elements apart.
-  void read_part(BlockPart part, int64_t first, int64_t count, std::byte* out,
-                 int64_t stride) const;
-
  private:
   uint8_t byte(int64_t at) const { return bytes_[at * stride_]; }
   uint64_t eight_bytes(int64_t at) const;

@@ -23,23 +23,103 @@ uint32_t assemble_word(const WeightView& weight, int64_t column, int64_t first_b
   return word;
 }
 
-// For codes that change their place within a column. A chunk of a panel stays in L1 meanwhile.
-void rearrange_panel(const WeightView& weight, int64_t first_column, int64_t first_slot,
-                     int64_t depth, std::byte* out, int64_t ldb) {
+// Writes `words` words of each column, which are its row's bytes from first_byte on.
+void transpose_words(const WeightView& weight, const kernel::DataStages& stages,
+                     int64_t first_column, int64_t panels, int64_t first_byte, int64_t words,
+                     const kernel::WordTile& out) {
+  const ConstMatrix& codes = weight.plain().codes;
+  // The vector packers take the whole panels and words of the two dense layouts.
+  const int64_t whole_panels = std::min(panels, (weight.n() - first_column) / kPanel);
+  int64_t whole_words = std::min(words, (codes.cols - first_byte) / 4);
+  if (whole_words <= 0 || (codes.col_stride != 1 && codes.row_stride != 1)) {
+    whole_words = 0;
+  } else if (codes.col_stride == 1) {
+    for (int64_t p = 0; p < whole_panels; ++p) {
+      stages.pack_rows(address_of(codes, first_column + p * kPanel, first_byte), codes.row_stride,
+                       whole_words, {out.codes + 4 * p * out.panel_stride, out.ldb, 0});
+    }
+  } else {
+    stages.pack_columns(address_of(codes, first_column, first_byte), codes.col_stride, whole_words,
+                        whole_panels, out);
+  }
+
+  for (int64_t p = 0; p < panels; ++p) {
+    for (int64_t w = p < whole_panels ? whole_words : 0; w < words; ++w) {
+      uint32_t line[kPanel] = {};
+      for (int j = 0; j < kPanel && first_byte + 4 * w < codes.cols; ++j) {
+        line[j] = assemble_word(weight, first_column + p * kPanel + j, first_byte + 4 * w);
+      }
+      std::memcpy(out.codes + 4 * (p * out.panel_stride + w * out.ldb), line, sizeof(line));
+    }
+  }
+}
+
+// A run of blocks of one panel, transposed. It stays in L1 while it is taken apart.
+class TransposedBlocks {
+ public:
+  static constexpr int64_t kMostCodes = 1024;
+
+  TransposedBlocks(const WeightView& weight, const kernel::DataStages& stages,
+                   const BlockInfo& block, int64_t first_column, int64_t first, int64_t count) {
+    // The packers are fastest on whole lines of each row.
+    const int64_t words = round_up(count * block.bytes / 4 + 2, kernel::kLineBytes / 4);
+    transpose_words(weight, stages, first_column, 1, first * block.bytes, words,
+                    {lines_, kPanel, 0});
+  }
+
+  const std::byte* lines() const { return lines_; }
+
+ private:
+  // No block takes more than 9 bits a code.
+  alignas(64) std::byte lines_[kMostCodes * 9 / 8 * kPanel];
+};
+
+// 32 codes of a stream of bits, as a block.
+BlockInfo block_of_stream(int bits) {
+  BlockInfo block{32, 4 * bits, {32, 0, {{bits, true, {}}}}, {}};
+  for (int octet = 0; octet < 4; ++octet) block.codes.slices[0].positions[octet] = 8 * bits * octet;
+  return block;
+}
+
+// For any order and tail, one column at a time.
+void rearrange_columns(const WeightView& weight, int64_t first_column, int64_t first_slot,
+                       int64_t depth, const kernel::WordTile& out) {
   const FormatInfo& format = weight.layout().format();
   for (int64_t done = 0; done < depth; done += kChunkCodes) {
     const int64_t count = std::min(kChunkCodes, depth - done) / 8;
-    std::byte* const words = out + done * format.bits / 8 * ldb;
+    std::byte* const words = out.codes + done * format.bits / 8 * out.ldb;
     for (int64_t j = 0; j < kPanel; ++j) {
-      Octet octets[kChunkOctets];
+      Octet octets[kChunkOctets] = {};
       if (first_column + j < weight.n()) {
         gather_octets(weight, first_column + j, first_slot + done, count, octets);
-      } else {
-        std::fill_n(octets, count, 0);
       }
-      octets_to_words(format, octets, count, words + 4 * j, 4 * ldb);
+      octets_to_words(format, octets, count, words + 4 * j, 4 * out.ldb);
     }
   }
+}
+
+// For codes that change their place within a column.
+void rearrange_panel(const WeightView& weight, const kernel::DataStages& stages,
+                     int64_t first_column, int64_t first_slot, int64_t depth,
+                     kernel::WordTile out) {
+  const FormatInfo& format = weight.layout().format();
+  const BlockInfo block = format.block != nullptr ? *format.block : block_of_stream(format.bits);
+  const int64_t end = first_slot + depth;
+  // The vector packers take the whole units below K.
+  const bool in_units = !weight.is_reordered() && first_slot % 32 == 0;
+  const int64_t units_end = in_units ? std::min(end, weight.k()) / 32 * 32 : 0;
+  int64_t slot = first_slot;
+  while (slot < units_end) {
+    const int64_t start = slot / block.size * block.size;
+    const int64_t stop = std::min(units_end, start + TransposedBlocks::kMostCodes);
+    const TransposedBlocks blocks(weight, stages, block, first_column, start / block.size,
+                                  ceil_div(stop - start, block.size));
+    stages.pack_block_codes(block, format.planes, blocks.lines(), (slot - start) / 32,
+                            (stop - slot) / 32, out);
+    out.codes += (stop - slot) * format.bits / 8 * out.ldb;
+    slot = stop;
+  }
+  rearrange_columns(weight, first_column, slot, end - slot, out);
 }
 
 }  // namespace
@@ -61,41 +141,15 @@ void gather_codes(const WeightView& weight, const kernel::DataStages& stages, in
     weight.gather_override(weight, stages, first_column, panels, first_slot, depth, out);
     return;
   }
-  if (!weight.packs_by_transposing()) {
-    for (int64_t p = 0; p < panels; ++p) {
-      rearrange_panel(weight, first_column + p * kPanel, first_slot, depth,
-                      out.codes + 4 * p * out.panel_stride, out.ldb);
-    }
+  if (weight.packs_by_transposing()) {
+    const int bits = weight.layout().format().bits;
+    transpose_words(weight, stages, first_column, panels, first_slot * bits / 8, depth * bits / 32,
+                    out);
     return;
   }
-  const ConstMatrix& codes = weight.plain().codes;
-  const int bits = weight.layout().format().bits;
-  const int64_t words = depth * bits / 32;
-  const int64_t first_byte = first_slot * bits / 8;
-
-  // The vector packers take the whole panels and words of the two dense layouts.
-  const int64_t whole_panels = std::min(panels, (weight.n() - first_column) / kPanel);
-  int64_t whole_words = std::min(words, (codes.cols - first_byte) / 4);
-  if (whole_words <= 0 || (codes.col_stride != 1 && codes.row_stride != 1)) {
-    whole_words = 0;
-  } else if (codes.col_stride == 1) {
-    for (int64_t p = 0; p < whole_panels; ++p) {
-      stages.pack_rows(address_of(codes, first_column + p * kPanel, first_byte), codes.row_stride,
-                       whole_words, {out.codes + 4 * p * out.panel_stride, out.ldb, 0});
-    }
-  } else {
-    stages.pack_columns(address_of(codes, first_column, first_byte), codes.col_stride, whole_words,
-                        whole_panels, out);
-  }
-
   for (int64_t p = 0; p < panels; ++p) {
-    for (int64_t w = p < whole_panels ? whole_words : 0; w < words; ++w) {
-      uint32_t line[kPanel];
-      for (int j = 0; j < kPanel; ++j) {
-        line[j] = assemble_word(weight, first_column + p * kPanel + j, first_byte + 4 * w);
-      }
-      std::memcpy(out.codes + 4 * (p * out.panel_stride + w * out.ldb), line, sizeof(line));
-    }
+    rearrange_panel(weight, stages, first_column + p * kPanel, first_slot, depth,
+                    {out.codes + 4 * p * out.panel_stride, out.ldb, 0});
   }
 }
 
@@ -119,14 +173,29 @@ void gather_parameter(const WeightView& weight, int parameter, int64_t first_col
   }
 }
 
-void gather_part(const WeightView& weight, BlockPart part, int64_t first_column, int64_t first,
-                 int64_t count, std::byte* out) {
-  if (count == 0) return;
+void gather_parts(const WeightView& weight, const kernel::DataStages& stages, int64_t first_column,
+                  int64_t first_group, int64_t groups, std::array<std::byte*, kBlockParts> out) {
+  const FormatInfo& format = weight.layout().format();
+  const BlockInfo& block = *format.block;
+  const int64_t per_block = block.size / format.group_size;
   const int64_t columns = std::min<int64_t>(kPanel, weight.n() - first_column);
-  if (columns < kPanel) std::memset(out, 0, count * kPanel * size_of(part));
-  for (int64_t j = 0; j < columns; ++j) {
-    PlainRow(weight.layout().format(), weight.plain().codes, first_column + j, weight.k())
-        .read_part(part, first, count, out + j * size_of(part), kPanel);
+  for (int64_t group = first_group, stop = 0; group < first_group + groups; group = stop) {
+    const int64_t start = group / per_block * per_block;
+    stop = std::min(first_group + groups, start + TransposedBlocks::kMostCodes / format.group_size);
+    const int64_t count = ceil_div(stop - start, per_block);
+    const TransposedBlocks blocks(weight, stages, block, first_column, start / per_block, count);
+    for (const BlockPart part : kEveryBlockPart) {
+      if (block.parts[part].count == 0) continue;
+      const int64_t size = size_of(part);
+      const int64_t elements = part < kSubScales ? count : stop - group;
+      stages.pack_block_part(block, part, blocks.lines(), part < kSubScales ? 0 : group - start,
+                             elements, out[part]);
+      // The bias was taken off the padding too.
+      for (int64_t i = 0; columns < kPanel && i < elements; ++i) {
+        std::memset(out[part] + (i * kPanel + columns) * size, 0, (kPanel - columns) * size);
+      }
+      out[part] += elements * kPanel * size;
+    }
   }
 }
 

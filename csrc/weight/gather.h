@@ -22,9 +22,9 @@ void gather_codes(const WeightView& weight, const kernel::DataStages& stages, in
 void gather_parameter(const WeightView& weight, int parameter, int64_t first_column,
                       int64_t first_group, int64_t groups, std::byte* out);
 
-// The same for `count` elements of a part of the blocks.
-void gather_part(const WeightView& weight, BlockPart part, int64_t first_column, int64_t first,
-                 int64_t count, std::byte* out);
+// The same for each part of the blocks: its elements for these groups, or for their blocks.
+void gather_parts(const WeightView& weight, const kernel::DataStages& stages, int64_t first_column,
+                  int64_t first_group, int64_t groups, std::array<std::byte*, kBlockParts> out);
 
 }  // namespace woq
 

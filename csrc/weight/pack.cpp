@@ -47,10 +47,10 @@ void pack_view(const WeightView& weight, std::byte* out, int threads) {
         gather_parameter(weight, parameter, p * kPanel, 0, layout.columns(parameter),
                          panel + layout.parameter_at[parameter]);
       }
-      for (const BlockPart part : kEveryBlockPart) {
-        gather_part(weight, part, p * kPanel, 0, layout.elements(part),
-                    panel + layout.part_at[part]);
-      }
+      if (layout.format().block == nullptr) continue;
+      std::array<std::byte*, kBlockParts> parts{};
+      for (const BlockPart part : kEveryBlockPart) parts[part] = panel + layout.part_at[part];
+      gather_parts(weight, stages, p * kPanel, 0, layout.groups, parts);
     }
   });
 }

@@ -22,8 +22,8 @@ def woq_linear(
     """Returns `x @ W.T + bias`, with the shapes of `torch.nn.functional.linear`.
 
     x is bf16, fp16 or fp32, or the result of `quantize(x, "mxfp4")`. `precision` says what may be
-    rounded: "exact", "auto", "bf16", "int16" or "int8". `out_dtype` defaults to x's dtype, and to fp32 for
-    an MXFP4 x. With `batch_invariant`, a row's bits do not depend on the number of rows.
+    rounded: "exact", "auto", "bf16", "int16" or "int8". `out_dtype` defaults to x's dtype, and to
+    fp32 for an MXFP4 x. With `batch_invariant`, a row's bits do not depend on the number of rows.
     """
     w = weight
     # The autograd kernel is Python, and costs more than a small product: go below it where no

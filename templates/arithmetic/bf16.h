@@ -21,12 +21,13 @@ struct Arithmetic {
   }
 
   template <typename Codes>
-  static WOQ_INLINE Vector decode(VU word, int i) {
-    if constexpr (Codes::kPerWord == 8) {
-      return as<Vector>(look_up_halves(Codes::kBf16Values, word >> (4 * i)));
+  static WOQ_INLINE Vector decode(typename Codes::Word word, int i) {
+    if constexpr (Codes::kBits == 4) {
+      return as<Vector>(look_up_nibbles(Codes::kBf16Values, word, i));
     } else {
       static_assert(Codes::kBf16Unit == Codes::kFp32Unit);
-      return as<Vector>(exact_pairs(Codes::fp32(word, i), Codes::fp32(word, i + 2)));
+      return as<Vector>(
+          exact_pairs(Codes::fp32(word, i), Codes::fp32(word, i + Codes::kPerWord / 2)));
     }
   }
 

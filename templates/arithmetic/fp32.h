@@ -7,7 +7,7 @@ struct Arithmetic {
   static constexpr bool kZerosInOperands = true;
 
   template <typename Codes>
-  static WOQ_INLINE Vector decode(VU word, int i) {
+  static WOQ_INLINE Vector decode(typename Codes::Word word, int i) {
     return Codes::fp32(word, i);
   }
 

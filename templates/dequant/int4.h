@@ -1,6 +1,5 @@
 // int4 codes to operands. Each function gives operand i of a word: (code - 8) / unit + bias.
-struct Codes {
-  static constexpr int kPerWord = 8;
+struct Codes : WholeWords<4> {
   static constexpr float kIntegerUnit = 1.0F;
 
   // Flipping a nibble's top bit makes it code - 8 in two's complement.
@@ -23,6 +22,9 @@ struct Codes {
   };
 
   static constexpr int32_t kInt16Bias = 8;
+  static constexpr int32_t kInt16Lowest = 0;
+  static constexpr int32_t kInt16Highest = 15;
+  static constexpr int32_t kInt16Reach = 0;
   static WOQ_INLINE VU int16(VU word, int i) {
     const VU shifted = as<VU>(as<VU16>(word) >> (8 * (i % 2) + 4 * (i / 2)));
     return i == 3 ? shifted : shifted & 0x000F000FU;

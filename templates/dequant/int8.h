@@ -1,6 +1,5 @@
 // int8 codes to operands. Each function gives operand i of a word: value / unit + bias.
-struct Codes {
-  static constexpr int kPerWord = 4;
+struct Codes : WholeWords<8> {
   static constexpr float kIntegerUnit = 1.0F;
 
   // Moving a byte to the top of its lane is one instruction; extending its sign is two.
@@ -10,6 +9,9 @@ struct Codes {
   static constexpr float kBf16Unit = kFp32Unit;  // the upper halves of those
 
   static constexpr int32_t kInt16Bias = 0;
+  static constexpr int32_t kInt16Lowest = -128;
+  static constexpr int32_t kInt16Highest = 127;
+  static constexpr int32_t kInt16Reach = 0;
   static WOQ_INLINE VU int16(VU word, int i) {
     return as<VU>(as<VI16>(as<VU16>(word) << (i == 0 ? 8 : 0)) >> 8);
   }

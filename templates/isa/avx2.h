@@ -24,6 +24,9 @@ WOQ_INLINE VI round_to_int(VF v) { return as<VI>(_mm256_cvtps_epi32(v)); }
 // The two int16 products of each lane, summed into an int32.
 WOQ_INLINE VU multiply_int16(VU a, VU b) { return as<VU>(_mm256_madd_epi16(raw(a), raw(b))); }
 
+// The int16 product of each half lane, over 2^15, to the nearest integer. Ties go up.
+WOQ_INLINE VU multiply_fractions(VU a, VU b) { return as<VU>(_mm256_mulhrs_epi16(raw(a), raw(b))); }
+
 // The two uint8 x int8 products of each half lane, summed into an int16. It saturates.
 WOQ_INLINE VU multiply_bytes(VU unsigned_bytes, VU signed_bytes) {
   return as<VU>(_mm256_maddubs_epi16(raw(unsigned_bytes), raw(signed_bytes)));
@@ -41,6 +44,31 @@ WOQ_INLINE VU look_up_bytes(const int8_t* table, VU index) {
   const auto low = load<int64_t>(table);
   const auto high = load<int64_t>(table + 8);
   return as<VU>(_mm256_shuffle_epi8(_mm256_setr_epi64x(low, high, low, high), raw(index)));
+}
+
+WOQ_INLINE VF look_up_floats(const float* table, VU index) {
+  const VF low = _mm256_permutevar8x32_ps(load<VF>(table), raw(index));
+  const VF high = _mm256_permutevar8x32_ps(load<VF>(table + 8), raw(index));
+  return _mm256_blendv_ps(low, high, as<VF>(index << 28));
+}
+
+// Replaces each half lane by the entry that its nibble i names. The entry's bytes are looked up
+// apart, for nibbles i and i ^ 2 at once; the compiler shares that work between them.
+WOQ_INLINE VU look_up_nibbles(const uint16_t (&table)[16], VU word, int i) {
+  constexpr int8_t kEvenThenOdd[16] = {0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15};
+  const __m256i order = _mm256_broadcastsi128_si256(load<__m128i>(kEvenThenOdd));
+  const VU index = (as<VU>(_mm256_shuffle_epi8(raw(word), order)) >> (4 * (i % 2))) & 0x0F0F0F0FU;
+  const auto look_up = [&](int shift) __attribute__((always_inline)) {
+    uint64_t eights[2] = {};
+    WOQ_UNROLL
+    for (int j = 0; j < 16; ++j)
+      eights[j / 8] |= uint64_t{(table[j] >> shift) & 0xFFU} << (j % 8 * 8);
+    const auto low = static_cast<int64_t>(eights[0]);
+    const auto high = static_cast<int64_t>(eights[1]);
+    return _mm256_shuffle_epi8(_mm256_setr_epi64x(low, high, low, high), raw(index));
+  };
+  return as<VU>(i < 2 ? _mm256_unpacklo_epi8(look_up(0), look_up(8))
+                      : _mm256_unpackhi_epi8(look_up(0), look_up(8)));
 }
 
 // Lane i gets lane index[i].
@@ -93,6 +121,17 @@ WOQ_INLINE void store_narrowed(std::byte* to, VI v) {
 }
 
 WOQ_INLINE VF load_fp16(const std::byte* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+
+WOQ_INLINE VU bytes_to_halves(VU v, int pair) {
+  const VU first{0x04800080, 0x0C800880, 0x05800180, 0x0D800980,
+                 0x04800080, 0x0C800880, 0x05800180, 0x0D800980};
+  const VU control = first + 0x02000200U * static_cast<uint32_t>(pair);
+  return as<VU>(_mm256_permute4x64_epi64(_mm256_shuffle_epi8(raw(v), raw(control)), 0xD8));
+}
+
+WOQ_INLINE VF fp16_to_float(VU halves, int second) {
+  return _mm256_cvtph_ps(second == 0 ? low_half(as<VI>(halves)) : high_half(as<VI>(halves)));
+}
 
 WOQ_INLINE void store_fp16(std::byte* to, VF v) {
   store(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));

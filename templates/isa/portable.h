@@ -78,6 +78,23 @@ WOQ_INLINE VF load_fp16(const std::byte* from) {
                 ((half & 0x8000U) << 16));
 }
 
+// Byte 2 * pair of every lane, and then byte 2 * pair + 1 of every lane, each as the upper byte of
+// a half lane.
+WOQ_INLINE VU bytes_to_halves(VU v, int pair) {
+  VU16 halves{};
+  for (int i = 0; i < 2 * kLanes; ++i) {
+    halves[i] = static_cast<uint16_t>(v[i % kLanes] >> (16 * pair + i / kLanes * 8) << 8);
+  }
+  return as<VU>(halves);
+}
+
+// The first or the second kLanes half lanes.
+WOQ_INLINE VF fp16_to_float(VU halves, int second) {
+  std::byte bytes[kVectorBytes];
+  store(bytes, halves);
+  return load_fp16(bytes + second * kVectorBytes / 2);
+}
+
 WOQ_INLINE void store_fp16(std::byte* to, VF v) {
   const VU magnitude = as<VU>(v) & 0x7FFFFFFFU;
   const VU normal = (magnitude - (112U << 23) + 0xFFFU + ((magnitude >> 13) & 1U)) >> 13;

@@ -6,6 +6,7 @@ using VI = int32_t __attribute__((vector_size(4 * kLanes)));
 using VU = uint32_t __attribute__((vector_size(4 * kLanes)));
 using VI16 = int16_t __attribute__((vector_size(4 * kLanes)));
 using VU16 = uint16_t __attribute__((vector_size(4 * kLanes)));
+using VU8 = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kVectorBytes = 4 * kLanes;

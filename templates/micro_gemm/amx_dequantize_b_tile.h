@@ -12,8 +12,8 @@ struct Place {
   int k;
 };
 
-WOQ_INLINE int64_t offset_of(const BTile& b, Place place, int codes_per_word) {
-  return 4 * (place.panel * b.panel_stride + place.k / codes_per_word * b.ldb);
+WOQ_INLINE int64_t offset_of(const BTile& b, Place place, int bits) {
+  return 4 * (place.panel * b.panel_stride + int64_t{place.k} * bits / 32 * b.ldb);
 }
 
 // What is left to dequantize of one B tile. It goes a slice at a time: kStep values of k.
@@ -29,17 +29,17 @@ struct BTileCursor {
 
 template <typename Operands>
 WOQ_INLINE BTileCursor begin_b_tile(const Product& p, Place place, Place after, std::byte* buffer) {
-  constexpr int kPerWord = Operands::Format::kPerWord;
+  constexpr int kBits = Operands::Format::kBits;
   const int depth = smaller(p.kc, p.depth - place.k);
   if (depth == 0) return {};
   // Where K ends within a step, the rest of the step multiplies by zeros.
   for (int k = depth; (k & (step_depth(block_of(p)) - 1)) != 0; k += kStep) {
     __builtin_memset(buffer + k * kBufferBytesPerK, 0, kStep * kBufferBytesPerK);
   }
-  const int64_t offset = offset_of(p.b, place, kPerWord);
+  const int64_t offset = offset_of(p.b, place, kBits);
   return {p.b.codes + offset,
           buffer,
-          offset_of(p.b, after, kPerWord) - offset,
+          offset_of(p.b, after, kBits) - offset,
           place.panel,
           smaller(kNrPanels, p.panels - place.panel),
           place.k,
@@ -48,13 +48,15 @@ WOQ_INLINE BTileCursor begin_b_tile(const Product& p, Place place, Place after, 
 
 template <typename Operands>
 WOQ_INLINE void dequantize_slice(const Product& p, BTileCursor& cursor) {
-  constexpr int kLines = kStep / Operands::Format::kPerWord;
-  constexpr int kOperands = Operands::Format::kPerWord / Arithmetic::kPerLane;
+  using Codes = typename Operands::Format;
+  constexpr int kLines = kStep / Codes::kPerWord;
+  constexpr int kOperands = Codes::kPerWord / Arithmetic::kPerLane;
   const BTileCursor tile = cursor;  // a copy, which the stores below cannot alias
   const int64_t line_bytes = 4 * p.b.ldb;
   const int64_t panel_bytes = 4 * p.b.panel_stride;
   const int64_t at = parameters_at(p, tile.panel, tile.k);
-  cursor.codes += kLines * line_bytes;
+  const int step = tile.k / kStep & (Codes::kStepsInUnit - 1);
+  if (step == Codes::kStepsInUnit - 1) cursor.codes += StepCursor<Codes>::kUnitLines * line_bytes;
   cursor.out += kStep * kBufferBytesPerK;
   cursor.k += kStep;
   WOQ_UNROLL
@@ -63,9 +65,9 @@ WOQ_INLINE void dequantize_slice(const Product& p, BTileCursor& cursor) {
     const Operands operands(p.b.groups, at + panel * p.b.groups.panel_stride);
     WOQ_UNROLL
     for (int line = 0; line < kLines; ++line) {
-      const std::byte* codes = tile.codes + panel * panel_bytes + line * line_bytes;
-      prefetch_to_l2(codes, tile.ahead);
-      const VU word = load<VU>(codes);
+      const std::byte* codes = tile.codes + panel * panel_bytes;
+      Codes::prefetch_word(codes, line_bytes, step, line, tile.ahead);
+      auto word = Codes::load_word(codes, line_bytes, step, line);
       WOQ_UNROLL
       for (int i = 0; i < kOperands; ++i) {
         store_operands(tile.out + (line * kOperands + i) * kBufferRowBytes + panel * kLineBytes,

@@ -23,12 +23,12 @@ WOQ_INLINE int block_of(const Product& p) { return kBlock != 0 ? kBlock : p.bloc
 
 // Where the parameters of a panel at k start, in each array of the product's GroupTile.
 WOQ_INLINE int64_t parameters_at(const Product& p, int panel, int k) {
-  return group_index(p.b.groups, panel, k >> __builtin_ctz(block_of(p)));
+  return group_index(p.b.groups, panel, k);
 }
 
 // The k over which they stay the same.
 WOQ_INLINE int parameter_span(const Product& p) {
-  return p.b.groups.span_stride == 0 ? p.depth : block_of(p) << p.b.groups.shift;
+  return p.b.groups.span_stride == 0 ? p.depth : 1 << p.b.groups.shift;
 }
 
 // What ldtilecfg reads.

@@ -49,44 +49,58 @@ class TileLoops {
     }
   }
 
-  // A row block of A stays in L1 while the B tiles of Kc x Nc stream past. The first row block
-  // dequantizes them, and the others find them in L2.
+  // A row block of A stays in L1 while the B tiles of Kc x Nc stream past from L2. The first row
+  // block dequantizes the first such tiles. From then on, all the passes share the making of the
+  // next ones, in the other half of the buffer.
   void multiply_horizontally() {
     const auto after = [this](Place tile) -> Place {
       if (tile.panel + kNrPanels < p_.panels) return {tile.panel + kNrPanels, tile.k};
       return {0, smaller(tile.k + p_.kc, p_.depth)};
     };
-    for (int k = 0; k < p_.depth; k += p_.kc) {
-      begin_next({0, k}, after, 0, 1);
+    const int tiles = divided_up(p_.panels, kNrPanels);
+    bool ready = false;
+    for (int k = 0, half = 0; k < p_.depth; k += p_.kc, half = tiles - half) {
+      const int passes_a_tile = k + p_.kc < p_.depth ? divided_up(p_.rows, kMr) - int{!ready} : 0;
+      dequantize_b_tile<Operands>(p_, next_);
+      if (!ready) begin_next({0, k}, after, half, 1);
+      int begun = 0;
+      int passes_left = 0;
       for (int row = 0; row < p_.rows; row += kMr) {
-        for (int panel = 0, slot = 0; panel < p_.panels; panel += kNrPanels, ++slot) {
-          const Place tile{panel, k};
-          if (row == 0) {
+        for (int slot = 0; slot < tiles; ++slot) {
+          const Place tile{slot * kNrPanels, k};
+          if (row == 0 && !ready) {
             dequantize_b_tile<Operands>(p_, next_);
-            if (panel + kNrPanels < p_.panels) begin_next(after(tile), after, slot + 1, 1);
+            if (slot + 1 < tiles) begin_next(after(tile), after, half + slot + 1, 1);
+          } else if (passes_a_tile != 0 && passes_left-- == 0) {
+            dequantize_b_tile<Operands>(p_, next_);
+            begin_next({begun * kNrPanels, k + p_.kc}, after, tiles - half + begun, passes_a_tile);
+            ++begun;
+            passes_left = passes_a_tile - 1;
           }
-          multiply_pass(row, tile, buffer(slot), horizontal_lookahead(row, tile));
+          multiply_pass(row, tile, buffer(half + slot), horizontal_lookahead(row, tile));
         }
       }
+      ready = passes_a_tile != 0;
     }
   }
 
   // A pass is too short to bring its own operands from memory. So the passes of a row block share
-  // the fetching of the next row block, and the later passes over a B tile that of the codes below.
+  // the fetching of the next row block, and the later passes over the last B tiles that of the next
+  // product's first codes.
   Lookahead horizontal_lookahead(int row, Place tile) const {
-    constexpr int kPerWord = Operands::Format::kPerWord;
+    constexpr int kBits = Operands::Format::kBits;
     const int64_t lda = p_.a.lda;
     const int depth = smaller(p_.kc, p_.depth - tile.k);
     Lookahead ahead;
     ahead.a_rows = divided_up(kMr, divided_up(p_.panels, kNrPanels));
     ahead.a_bytes = row + kMr < p_.rows ? kMr * lda : int64_t{depth} * kValueBytes - row * lda;
     ahead.a_bytes += tile.panel / kNrPanels * lda * ahead.a_rows;
-    if (row == 0) return ahead;
-    const int step_lines = step_depth(block_of(p_)) / kPerWord;
+    if (row == 0 || tile.k + depth < p_.depth) return ahead;
+    const int step_lines = divided_up(step_depth(block_of(p_)) * kBits, 32);
     const int lines = divided_up(step_lines, divided_up(p_.rows, kMr) - 1);
     const int fetched = (row / kMr - 1) * depth * lines / step_lines;
     ahead.code_lines = fetched < depth ? lines : 0;
-    ahead.code_bytes = offset_of(p_.b, {tile.panel, tile.k + depth + fetched}, kPerWord);
+    ahead.code_bytes = offset_of(p_.b, {tile.panel, tile.k + depth + fetched}, kBits);
     return ahead;
   }
 

@@ -2,20 +2,28 @@
 // kPanel, as in a packed weight, and lines are at constant offsets.
 template <bool kSubtractsZeros, bool kDense>
 struct CodeSource {
+  using Word = Codes::Word;
   static constexpr int kPerWord = Codes::kPerWord;
+  static constexpr bool kDecodes = true;
+  static constexpr bool kPlain = false;
 
-  const std::byte* codes;
+  StepCursor<Codes> cursor;
   int64_t line_bytes;
   int64_t panel_bytes;
+  int64_t ahead;
   const float* zeros = nullptr;
   int64_t zeros_stride = 0;
 
-  WOQ_INLINE CodeSource(const BTile& b, int panel, int k)
-      : codes(b.codes + 4 * (panel * b.panel_stride + k / kPerWord * b.ldb)),
-        line_bytes(4 * b.ldb),
-        panel_bytes(4 * b.panel_stride) {}
+  WOQ_INLINE CodeSource(const Product& p, int panel, int k)
+      : cursor(p.b.codes + 4 * p.b.panel_stride * panel, 4 * p.b.ldb, k),
+        line_bytes(4 * p.b.ldb),
+        panel_bytes(4 * p.b.panel_stride),
+        ahead(p.ahead) {}
 
-  WOQ_INLINE void begin_block(const GroupTile& groups, int64_t at) {
+  template <int kRows>
+  static WOQ_INLINE void prefetch_rows(const Rows<kRows>& /*a*/) {}  // few rows stay in L1
+
+  WOQ_INLINE void begin_block(const GroupTile& groups, int64_t at, CTile /*c*/ = {}) {
     if constexpr (kSubtractsZeros) {
       zeros = groups.zeros + at;
       zeros_stride = groups.panel_stride;
@@ -26,26 +34,33 @@ struct CodeSource {
   struct Step {
     Rows<kPanels> panels;
     int64_t line_bytes;
+    int64_t ahead;
+    int step;
 
-    WOQ_INLINE VU word(int line, int v) const {
-      const std::byte* words = panels.at[v / kPanelVectors] + line * line_bytes;
+    WOQ_INLINE Word peek(int word, int v) const {
+      return Codes::load_word(panels.at[v / kPanelVectors] + v % kPanelVectors * kVectorBytes,
+                              line_bytes, step, word);
+    }
+
+    // The same, and asks for a later line.
+    WOQ_INLINE Word word(int word, int v) const {
       if (v % kPanelVectors == 0) {
-        // Several streams keep the hardware's L2 prefetcher busy; a lone one needs help from afar.
-        kPanels > 2 ? prefetch_to_l1(words, 512) : prefetch_to_l2(words, 2048);
+        Codes::prefetch_word(panels.at[v / kPanelVectors], line_bytes, step, word, ahead);
       }
-      return load<VU>(words + v % kPanelVectors * kVectorBytes);
+      return peek(word, v);
     }
   };
 
   template <int kPanels>
   WOQ_INLINE Step<kPanels> next_step() {
     const int64_t line = kDense ? kLineBytes : line_bytes;
-    const std::byte* const first = codes;
-    codes += kStep / kPerWord * line;
-    return {{first, panel_bytes}, line};
+    Step<kPanels> step{
+        {cursor.unit, panel_bytes}, line, ahead, Codes::kStepsInUnit > 1 ? cursor.step : 0};
+    cursor.advance(line);
+    return step;
   }
 
-  WOQ_INLINE Vector operand(VU word, int i, int v) const {
+  WOQ_INLINE Vector operand(Word word, int i, int v) const {
     const Vector value = Arithmetic::decode<Codes>(word, i);
     if constexpr (kSubtractsZeros) {
       const VF zero = load<VF>(zeros + vector_offset(v, zeros_stride));

@@ -37,7 +37,7 @@ __attribute__((noinline)) void sweep(const std::byte* codes, int64_t ldb, int64_
     load_words(rows.at + 4, column, words[1]);
     WOQ_UNROLL
     for (int v = 0; v < 4; ++v, sums += kRows) {
-      if (kRows * kSweepOperands > 4) keep_in_memory(x);
+      if (kRows * kSweepOperands > 4) asm volatile("" : "+m"(x));  // too many for the registers
       VU sum[kRows];
       WOQ_UNROLL
       for (int r = 0; r < kRows; ++r) sum[r] = sums[r];
@@ -64,20 +64,16 @@ WOQ_INLINE void add_swept_block(const Product& p, int panels, int row, int index
   float* out = p.c.values + row * p.c.ldc;
   for (int panel = 0; panel < panels; panel += 2, sums += 4 * stride, out += 2 * kPanel) {
     VU sum[4];
-    VF c[1][4];
     WOQ_UNROLL
     for (int v = 0; v < 4; ++v) {
       sum[v] = sums[v * stride] + start;
       sums[v * stride] = VU{};
-      c[0][v] = load<VF>(out + v * kLanes);
     }
     const VU ordered[1][4] = {{low_halves(sum[0], sum[1]), low_halves(sum[2], sum[3]),
                                high_halves(sum[0], sum[1]), high_halves(sum[2], sum[3])}};
-    const int64_t at = group_index(groups, panel, index);
-    asymmetric ? add_block<true>(ordered, block, 0, groups, at, c)
-               : add_block<false>(ordered, block, 0, groups, at, c);
-    WOQ_UNROLL
-    for (int v = 0; v < 4; ++v) store(out + v * kLanes, c[0][v]);
+    const int64_t at = group_index(groups, panel, index * p.block);
+    asymmetric ? add_block<true>(ordered, block, 0, groups, at, {out, 0})
+               : add_block<false>(ordered, block, 0, groups, at, {out, 0});
   }
 }
 

@@ -54,23 +54,22 @@ void multiply_nk_rows(const Product& p, int row, int k_begin, int k_end, const V
   const GroupTile groups = p.b.groups;
   const bool asymmetric = is_asymmetric(groups);
   const bool two_blocks = kVectors == 1 && p.block < kValuesPerVector;
+  const int block = p.block;
   const int64_t ldb = p.b.ldb;
   const int64_t lda = p.a.lda;
   const int64_t ldc = p.c.ldc;
   const VU* const x_end = first_x + (k_end - k_begin) / kValuesPerVector * kOperands * kRows;
   for (int column = 0; column < p.panels * kPanel; column += kLanes) {
     const std::byte* codes = p.b.codes + column * ldb + k_begin * 4 / Codes::kPerWord;
-    int index = k_begin >> __builtin_ctz(p.block);
-    const std::byte* blocks = p.a.blocks + row * lda + index * sizeof(XBlock);
+    int k = k_begin;
+    const std::byte* blocks = p.a.blocks + row * lda + (k >> __builtin_ctz(block)) * sizeof(XBlock);
     const int64_t first_group = group_index(groups, column / kPanel, 0) + column % kPanel;
-    float* const first_c = p.c.values + row * ldc + column;
-    VF c[kRows][1];
-    WOQ_UNROLL
-    for (int r = 0; r < kRows; ++r) c[r][0] = load<VF>(first_c + r * ldc);
+    const CTile c{p.c.values + row * ldc + column, ldc};
     const auto add = [&](VU(&sums)[kRows][1]) __attribute__((always_inline)) {
       WOQ_UNROLL
       for (int r = 0; r < kRows; ++r) sums[r][0] += Arithmetic::start(blocks + r * lda);
-      const int64_t at = first_group + group_index(groups, 0, index++);
+      const int64_t at = first_group + group_index(groups, 0, k);
+      k += block;
       __builtin_expect(asymmetric, 0) ? add_block<true>(sums, blocks, lda, groups, at, c)
                                       : add_block<false>(sums, blocks, lda, groups, at, c);
       blocks += sizeof(XBlock);
@@ -106,8 +105,6 @@ void multiply_nk_rows(const Product& p, int row, int k_begin, int k_end, const V
       if (two_blocks) add(first);
       add(second);
     }
-    WOQ_UNROLL
-    for (int r = 0; r < kRows; ++r) store(first_c + r * ldc, c[r][0]);
   }
 }
 

@@ -1,24 +1,31 @@
-// Each outlier of a row of x times its row of B, in fp32.
-void add_outliers(const Product& p, const Outlier* outliers, int32_t count) {
+// Each outlier of x times its row of B, in fp32.
+template <bool kAsymmetric>
+WOQ_INLINE void add_outlier(const Product& p, Outlier outlier) {
   const GroupTile groups = p.b.groups;
   const int64_t panel_bytes = 4 * p.b.panel_stride;
-  const int panels = p.panels;
-  for (const Outlier* outlier = outliers; outlier != outliers + count; ++outlier) {
-    const std::byte* line = p.b.codes + 4 * (outlier->k / Codes::kPerWord * p.b.ldb);
-    const int shift = outlier->k % Codes::kPerWord * (32 / Codes::kPerWord);
-    const VF x = splat(outlier->value);
-    int64_t at = group_index(groups, 0, outlier->k >> __builtin_ctz(p.block));
-    float* c = p.c.values;
-    for (int panel = 0; panel < panels; ++panel, at += groups.panel_stride, c += kPanel) {
-      WOQ_UNROLL
-      for (int j = 0; j < kPanel; j += kLanes) {
-        const VU word = load<VU>(line + panel * panel_bytes + 4 * j);
-        VF w = Codes::fp32(word >> shift, 0) * Codes::kFp32Unit;
-        if (groups.zeros != nullptr) w -= load<VF>(groups.zeros + at + j);
-        w *= load<VF>(groups.scales + at + j);
-        if (groups.offsets != nullptr) w += load<VF>(groups.offsets + at + j);
-        store(c + j, multiply_add(x, w, load<VF>(c + j)));
-      }
+  const int64_t line_bytes = 4 * p.b.ldb;
+  const std::byte* unit = StepCursor<Codes>(p.b.codes, line_bytes, outlier.k).unit;
+  const int i = outlier.k & (StepCursor<Codes>::kUnit - 1);
+  const VF x = splat(outlier.value);
+  int64_t at = group_index(groups, 0, outlier.k);
+  float* c = p.c.values + outlier.row * p.c.ldc;
+  for (float* const end = c + p.panels * kPanel; c != end;
+       c += kPanel, unit += panel_bytes, at += groups.panel_stride) {
+    WOQ_UNROLL
+    for (int j = 0; j < kPanel; j += kLanes) {
+      VF w = Codes::fp32(Codes::load_code(unit + 4 * j, line_bytes, i), 0) * Codes::kFp32Unit;
+      if (kAsymmetric && groups.zeros != nullptr) w -= load<VF>(groups.zeros + at + j);
+      w *= load<VF>(groups.scales + at + j);
+      if (kAsymmetric && groups.offsets != nullptr) w += load<VF>(groups.offsets + at + j);
+      store(c + j, multiply_add(x, w, load<VF>(c + j)));
     }
+  }
+}
+
+void add_outliers(const Product& product, const Outlier* outliers, int32_t count) {
+  const Product p = product;  // a copy, which the stores to C cannot alias
+  const bool asymmetric = p.b.groups.zeros != nullptr || p.b.groups.offsets != nullptr;
+  for (const Outlier* outlier = outliers; outlier != outliers + count; ++outlier) {
+    asymmetric ? add_outlier<true>(p, *outlier) : add_outlier<false>(p, *outlier);
   }
 }

@@ -19,19 +19,14 @@ struct Rows {
   }
 };
 
-template <typename T>
-WOQ_INLINE void keep_in_memory(T& object) {
-  asm volatile("" : "+m"(object));
-}
-
 // Where vector v of a tile is, in an array that has `panel_stride` between panels.
 WOQ_INLINE int64_t vector_offset(int v, int64_t panel_stride) {
   return v / kPanelVectors * panel_stride + int64_t{v % kPanelVectors} * kLanes;
 }
 
-// Adds the products of kStep values of k.
-template <int kRows, int kVectors, typename Source>
-WOQ_INLINE void accumulate_step(Vector (&sums)[kRows][kVectors], const Rows<kRows>& a,
+// Adds the products of kStep values of k. Operands take turns among the chains of sums.
+template <int kChains, int kRows, int kVectors, typename Source>
+WOQ_INLINE void accumulate_step(Vector (&sums)[kChains][kRows][kVectors], const Rows<kRows>& a,
                                 Source& source) {
   constexpr int kOperands = Source::kPerWord / Arithmetic::kPerLane;
   // CPUs with AVX-VNNI have a third load port, so they can spend broadcasts to save registers.
@@ -40,14 +35,15 @@ WOQ_INLINE void accumulate_step(Vector (&sums)[kRows][kVectors], const Rows<kRow
   constexpr int kTogether = kRows == 1 || kCrowded             ? 1
                             : kVectors % (kRegisters / 8) == 0 ? kRegisters / 8
                                                                : kVectors;
-  const auto b = source.template next_step<kVectors / kPanelVectors>();
+  auto b = source.template next_step<kVectors / kPanelVectors>();
+  source.prefetch_rows(a);
   WOQ_UNROLL
   for (int line = 0; line < kStep / Source::kPerWord; ++line) {
     WOQ_UNROLL
     for (int first = 0; first < kVectors; first += kTogether) {
       // Where broadcasts do not fit in registers, loading them again beats spilling them.
       if (kCrowded || kRows * kOperands > 4) asm volatile("" : : : "memory");
-      VU words[kTogether];
+      typename Source::Word words[kTogether];
       WOQ_UNROLL
       for (int v = 0; v < kTogether; ++v) words[v] = b.word(line, first + v);
       WOQ_UNROLL
@@ -60,7 +56,8 @@ WOQ_INLINE void accumulate_step(Vector (&sums)[kRows][kVectors], const Rows<kRow
           const Vector x = Arithmetic::broadcast(a.at[r] + 4 * (line * kOperands + i));
           WOQ_UNROLL
           for (int v = 0; v < kTogether; ++v) {
-            sums[r][first + v] = Arithmetic::dot(sums[r][first + v], x, w[v]);
+            Vector& sum = sums[(line * kOperands + i) % kChains][r][first + v];
+            sum = Arithmetic::dot(sum, x, w[v]);
           }
         }
       }
@@ -78,25 +75,27 @@ WOQ_INLINE bool is_asymmetric(const GroupTile& groups) {
 // block's group_index.
 template <bool kAsymmetric, int kRows, int kVectors>
 WOQ_INLINE void add_block(const Vector (&sums)[kRows][kVectors], const std::byte* x, int64_t lda,
-                          const GroupTile& groups, int64_t at, VF (&c)[kRows][kVectors]) {
+                          const GroupTile& groups, int64_t at, CTile c) {
   const bool has_zeros = kAsymmetric && !Arithmetic::kZerosInOperands && groups.zeros != nullptr;
   const bool has_offsets = kAsymmetric && groups.offsets != nullptr;
   const auto parameter = [&](const float* values, int v) {
     return load<VF>(values + at + vector_offset(v, groups.panel_stride));
   };
   WOQ_UNROLL
-  for (int r = 0; r < kRows; ++r, x += lda) {
-    asm volatile("" : "+r"(x) : : "memory");  // one row at a time, or GCC loads early and spills
+  for (int r = 0; r < kRows; ++r, x += lda, c.values += c.ldc) {
+    // One row at a time, or GCC loads early and spills.
+    asm volatile("" : "+r"(x), "+r"(c.values) : : "memory");
     const auto block = load<XBlock>(x);
     WOQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       VU sum = as<VU>(Arithmetic::finish(sums[r][v]));
       if (has_zeros) sum -= as<VU>(truncate_to_int(parameter(groups.zeros, v)) * block.sum);
       const VF real = std::is_same_v<Vector, VF> ? as<VF>(sum) : to_float(as<VI>(sum));
-      VF total = multiply_add(real * block.scale, parameter(groups.scales, v), c[r][v]);
+      VF total = multiply_add(real * block.scale, parameter(groups.scales, v),
+                              load<VF>(c.values + v * kLanes));
       if (has_offsets)
         total = multiply_add(splat(block.total), parameter(groups.offsets, v), total);
-      c[r][v] = total;
+      store(c.values + v * kLanes, total);
     }
   }
 }
@@ -105,76 +104,68 @@ WOQ_INLINE void add_block(const Vector (&sums)[kRows][kVectors], const std::byte
 template <int kRows, int kVectors>
 __attribute__((noinline)) void add_asymmetric_block(const Vector (&sums)[kRows][kVectors],
                                                     const std::byte* x, int64_t lda,
-                                                    GroupTile groups, int64_t at,
-                                                    VF (&c)[kRows][kVectors]) {
+                                                    GroupTile groups, int64_t at, CTile c) {
   add_block<true>(sums, x, lda, groups, at, c);
 }
 
 // C[row, panel] += A * B over k_begin <= k < k_end, for kRows rows and kPanels panels.
 template <int kRows, int kPanels, typename Source>
-__attribute__((noinline)) void multiply_tile(const Product& p, int row, int panel, int k_begin,
-                                             int k_end, const Source& first_step) {
+WOQ_INLINE void multiply_tile(const Product& p, int row, int panel, int k_begin, int k_end,
+                              Source& source) {
   constexpr int kVectors = kPanels * kPanelVectors;
   constexpr int64_t kValueBytes = sizeof(Arithmetic::Value);
   static_assert(kRows * kVectors + 4 <= kRegisters, "operands and products need four registers");
-  const int block = kBlock != 0 ? kBlock : p.block;
+  // A dot product takes four or five cycles. Integer sums can be split without changing a bit.
+  constexpr int kChains =
+      kVnni && std::is_same_v<Vector, VU> ? (3 + kRows * kVectors) / (kRows * kVectors) : 1;
+  const int block = Source::kPlain ? kMaxBlock : kBlock != 0 ? kBlock : p.block;
   const GroupTile groups = p.b.groups;
-  const bool asymmetric = is_asymmetric(groups);
-  Source source = first_step;
+  const bool asymmetric = !Source::kPlain && is_asymmetric(groups);
   const int64_t lda = p.a.lda;
   const std::byte* a = p.a.values + row * lda + k_begin * kValueBytes;
   const std::byte* const a_end = a + (k_end - k_begin) * kValueBytes;
-  int index = k_begin >> __builtin_ctz(block);
-  const std::byte* x = p.a.blocks + row * lda + index * sizeof(XBlock);
+  const std::byte* x = p.a.blocks + row * lda + (k_begin >> __builtin_ctz(block)) * sizeof(XBlock);
+  const CTile c{p.c.values + row * p.c.ldc + panel * kPanel, p.c.ldc};
 
-  // On the stack, C needs no address registers in the loop.
-  VF c[kRows][kVectors];
-  float* const first_c = p.c.values + row * p.c.ldc + panel * kPanel;
-  const auto c_at = [&, ldc = p.c.ldc](int r, int v) { return first_c + r * ldc + v * kLanes; };
-  WOQ_UNROLL
-  for (int r = 0; r < kRows; ++r) {
+  for (int k = k_begin; a != a_end; k += block, x += sizeof(XBlock)) {
+    Vector sums[kChains][kRows][kVectors];
+    Rows<kRows> starts(x, lda);
+    source.prefetch_rows(starts);
     WOQ_UNROLL
-    for (int v = 0; v < kVectors; ++v) c[r][v] = load<VF>(c_at(r, v));
-  }
-
-  do {
-    keep_in_memory(c);
-    Vector sums[kRows][kVectors];
-    const Rows<kRows> starts(x, lda);
-    WOQ_UNROLL
-    for (int r = 0; r < kRows; ++r) {
+    for (int i = 0; i < kChains * kRows; ++i) {
+      const Vector start = i < kRows ? Arithmetic::start(starts.at[i % kRows]) : Vector{};
       WOQ_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = Arithmetic::start(starts.at[r]);
+      for (int v = 0; v < kVectors; ++v) sums[i / kRows][i % kRows][v] = start;
     }
-    source.begin_block(groups, group_index(groups, panel, index));
+    source.begin_block(groups, group_index(groups, panel, k), c);
     const int64_t bytes = block * kValueBytes;
-    const std::byte* const block_end = a + (kWholeBlocks ? bytes : smaller(bytes, a_end - a));
+    const std::byte* const block_end =
+        a + (kWholeBlocks || Source::kPlain ? bytes : smaller(bytes, a_end - a));
     WOQ_NO_UNROLL
     do {
       accumulate_step(sums, Rows<kRows>(a, lda), source);
       a += kStep * kValueBytes;
     } while (a != block_end);
-    const int64_t at = group_index(groups, panel, index);
-    if (__builtin_expect(asymmetric, 0)) {
+    WOQ_UNROLL
+    for (int i = kRows; i < kChains * kRows; ++i) {
+      WOQ_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[0][i % kRows][v] += sums[i / kRows][i % kRows][v];
+    }
+
+    const int64_t at = group_index(groups, panel, k);
+    if (__builtin_expect(!asymmetric, 1)) {
+      add_block<false>(sums[0], x, lda, groups, at, c);
+    } else if constexpr (Source::kDecodes && kRows <= kRegisters / 8 - 1 + kRegisters / 32) {
+      add_block<true>(sums[0], x, lda, groups, at, c);
+    } else {
       Vector stored[kRows][kVectors];
       WOQ_UNROLL
       for (int r = 0; r < kRows; ++r) {
         WOQ_UNROLL
-        for (int v = 0; v < kVectors; ++v) stored[r][v] = sums[r][v];
+        for (int v = 0; v < kVectors; ++v) stored[r][v] = sums[0][r][v];
       }
       add_asymmetric_block(stored, x, lda, p.b.groups, at, c);
-    } else {
-      add_block<false>(sums, x, lda, groups, at, c);
     }
-    x += sizeof(XBlock);
-    ++index;
-  } while (a != a_end);
-
-  keep_in_memory(c);
-  WOQ_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    WOQ_UNROLL
-    for (int v = 0; v < kVectors; ++v) store(c_at(r, v), c[r][v]);
   }
 }
 

@@ -133,20 +133,21 @@ TEST_F(Choice, XIsRoundedToBf16OnlyOnRequest) {
   problem_.precision = Precision::kInt8;
   EXPECT_EQ(engine(), "amx_int8");
   problem_.precision = Precision::kBf16;
-  EXPECT_EQ(engine(), "amx_folded_bf16");
+  EXPECT_EQ(engine(), "amx_bf16");
 }
 
 TEST_F(Choice, TheBf16DotProductServesOnlyWhereItIsFast) {
   machine_.isas &= ~bit_of(Isa::kAmx);
-  problem_.format = Format::kNf4;
+  problem_.precision = Precision::kExact;
+  machine_.target.fast_bf16_dot = false;
   EXPECT_EQ(engine(), "avx512_fp32");
-  machine_.fast_bf16_dot = true;
+  machine_.target.fast_bf16_dot = true;
   EXPECT_EQ(engine(), "avx512_bf16_bf16");
 }
 
 // An engine that is never chosen would only lengthen the build.
 TEST_F(Choice, EveryEngineIsChosenForSomeProblem) {
-  machine_.fast_bf16_dot = true;
+  machine_.target.fast_bf16_dot = true;
   problem_.group_size = 32;
   for (const Engine& candidate : kEngines) {
     machine_.isas = isas_up_to(candidate.isa);

@@ -111,6 +111,11 @@ void name_the_case_on_a_crash() {
 enum Path : uint8_t { kFused, kVertical, kHorizontal, kPaths };
 constexpr const char* kPathNames[kPaths] = {"fused", "vertical", "horizontal"};
 
+// A fold has its own loops, and so has one path.
+bool has_path(const Engine& engine, Path path) {
+  return folds_to_integers(engine) ? path == kFused : path != kFused || !engine.uses_tiles();
+}
+
 struct Target {
   const Engine* engine;
   Path path;
@@ -132,7 +137,7 @@ std::vector<Target> targets_of(const Settings& settings) {
   for (const Isa isa : isas) {
     for (const Engine* engine : engines_of(isa)) {
       for (const Path path : {kFused, kVertical, kHorizontal}) {
-        if (path != kFused || !engine->uses_tiles()) targets.push_back({engine, path});
+        if (has_path(*engine, path)) targets.push_back({engine, path});
       }
     }
   }
@@ -194,7 +199,8 @@ class Conformance {
     if (settings_.only_case >= 0) describe();
     as_user ? runner.run_public() : runner.run(plan);
     record(spec, plan);
-    std::string error = find_error(call.y, Reference(call));
+    std::string error =
+        find_error(call.y, Reference(call, folds_to_integers(*plan.numerics.engine)));
     if (error.empty() && random.one_in(4)) error = find_changed_bits(call, runner, plan, random);
     if (error.empty() && random.one_in(8)) error = find_round_trip_error(call.weight, random);
     if (!error.empty()) {
@@ -248,6 +254,7 @@ class Conformance {
         !engine.uses_tiles()) {
       path = kFused;
     }
+    if (folds_to_integers(engine)) path = kFused;
     auto& counts = counts_[label(engine)];
     ++counts[path];
     if (plan.threads > 1) ++counts[kPaths];

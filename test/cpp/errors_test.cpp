@@ -103,7 +103,7 @@ TEST(Errors, OfOptions) {
   expect_bad_call("bias has shape [2, 4]", SPOIL(a.options.bias.rows = 2));
   expect_bad_call("bias has dtype int32", SPOIL(a.options.bias.dtype = DType::kInt32));
   expect_bad_call("bias has shape [1, 4] but its data", SPOIL(a.options.bias.data = nullptr));
-  expect_bad_call("precision is 4", SPOIL(a.options.precision = unknown<Precision>(4)));
+  expect_bad_call("precision is 5", SPOIL(a.options.precision = unknown<Precision>(5)));
   expect_bad_call("precision is -1", SPOIL(a.options.precision = unknown<Precision>(-1)));
   expect_bad_call("threads is -2", SPOIL(a.options.threads = -2));
   expect_error("threads is -2", SPOIL(pack(a.w, -2)));

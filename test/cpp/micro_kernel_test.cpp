@@ -28,7 +28,7 @@ class Operands {
     const bool horizontal = engine_.uses_tiles() && call.spec.seed % 2 == 1;
     product_.kc = engine_.uses_tiles() ? kernel::kMaxBlock : kKc;
     product_.order = horizontal ? kernel::LoopOrder::kHorizontal : kernel::LoopOrder::kVertical;
-    const int64_t columns = horizontal ? round_up(call.spec.n, engine_.nr) : 2 * engine_.nr;
+    const int64_t columns = 2 * round_up(horizontal ? call.spec.n : 1, engine_.nr);
     buffer_ = aligned_bytes(columns * product_.kc * engine_.value_bytes);
     product_.buffer = buffer_.data();
     lay_out_codes(layout);
@@ -121,7 +121,7 @@ class Operands {
     tile.offsets = lay_out(weight.offsets, offsets_, [](double offset) { return offset; });
     tile.panel_stride = groups * kPanel;
     tile.span_stride = groups > 1 ? kPanel : 0;
-    while (groups > 1 && product_.block << tile.shift < weight.group_size) ++tile.shift;
+    tile.shift = __builtin_ctz(kernel::span_of(groups > 1 ? weight.group_size : 0));
   }
 
   void convert_x(const Numerics& numerics) {
@@ -130,6 +130,7 @@ class Operands {
     how.codes_per_word = per_word();
     how.bias = stages_.bias;
     how.unit = stages_.unit;
+    how.reach = stages_.reach;
     how.guard_ratio = numerics.guard_ratio;
     how.power_of_two = numerics.power_of_two;
     // Each row has its values, then its blocks, then a line of poison.
@@ -142,7 +143,8 @@ class Operands {
       std::byte* row = a_.data() + m * lda;
       auto* blocks = reinterpret_cast<kernel::XBlock*>(row + values);
       auto& outliers = outliers_.emplace_back(product_.depth);
-      outliers.resize(stages_.convert(x.data(), product_.depth, how, row, blocks, outliers.data()));
+      outliers.resize(
+          stages_.convert(x.data(), product_.depth, how, row, blocks, outliers.data()).outliers);
     }
     product_.a = {a_.data(), a_.data() + values, lda};
   }
@@ -172,8 +174,11 @@ Spec draw_tile(Random& random, const Engine& engine, Format format, bool fused) 
   spec.packed = false;
   // The strictest precision that the arithmetic serves, in the order of Arithmetic.
   constexpr Precision kServed[] = {Precision::kExact, Precision::kInt16, Precision::kInt8,
-                                   Precision::kAuto, Precision::kAuto};
+                                   Precision::kAuto,  Precision::kAuto,  Precision::kAuto,
+                                   Precision::kInt8};
   spec.precision = kServed[static_cast<int>(engine.arithmetic)];
+  if (spec.precision == Precision::kInt16 && format == Format::kNf4)
+    spec.precision = Precision::kBf16;
   if (spec.precision != Precision::kAuto) spec.x_dtype = spec.y_dtype = DType::kFloat32;
   return spec;
 }
@@ -191,7 +196,7 @@ class MicroKernels : public IsaTest {
       if (!plan) continue;
       const int layout = trial % Operands::kLayouts;
       std::string error = Operands(call, plan->numerics, *stages, layout).run(fused, call.y);
-      if (error.empty()) error = find_error(call.y, Reference(call));
+      if (error.empty()) error = find_error(call.y, Reference(call, folds_to_integers(engine)));
       ASSERT_EQ(error, "") << label(engine) << ", layout " << layout << ", "
                            << to_string(call.spec);
       ++ran;

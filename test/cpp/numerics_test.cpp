@@ -44,7 +44,16 @@ TEST(Checker, NoticesAnUnwrittenElementAndAStrayWrite) {
   EXPECT_NE(find_error(y, {1, 1}, {0, 0}), "");
 }
 
-using Accuracy = IsaTest;
+class Accuracy : public IsaTest {
+ protected:
+  static void expect_typical_error(Call& call, double limit) {
+    const Reference reference(call);
+    expect_each(call, [&] {
+      const double error = relative_error(call.y, reference);
+      return error < limit ? "" : "the relative error is " + testing::PrintToString(error);
+    });
+  }
+};
 WOQ_FOR_EACH_ISA(Accuracy);
 
 TEST_P(Accuracy, WideRowsHaveTheTypicalErrorOfTheirPrecision) {
@@ -63,7 +72,7 @@ TEST_P(Accuracy, WideRowsHaveTheTypicalErrorOfTheirPrecision) {
                       {Precision::kAuto, DType::kFloat16, DType::kFloat16, 2.5e-4 * std::sqrt(2)},
                       {Precision::kInt16, kFp32, kFp32, 1e-4},
                       {Precision::kInt8, kFp32, kFp32, 1e-2},
- {Precision::kBf16, kFp32, kFp32, 3e-3}};
+                      {Precision::kBf16, kFp32, kFp32, 3e-3}};
   for (const Row& row : rows) {
     for (const Format format : kAllFormats) {
       Spec spec = shaped(16, 48, 2048);
@@ -75,11 +84,7 @@ TEST_P(Accuracy, WideRowsHaveTheTypicalErrorOfTheirPrecision) {
       Call call(spec);
       Random random(1);
       call.x.generate([&](int64_t, int64_t) { return random.bell(); });
-      const Reference reference(call);
-      expect_each(call, [&] {
-        const double error = relative_error(call.y, reference);
-        return error < row.limit ? "" : "the relative error is " + testing::PrintToString(error);
-      });
+      expect_typical_error(call, row.limit);
     }
   }
 }
@@ -101,6 +106,47 @@ TEST_P(Accuracy, TheGuardKeepsSmallValuesExactWhenTheyAreTheMajority) {
       });
       expect_exactly(call, [&](int64_t m, int64_t n) { return call.x.get(m, n); });
     }
+  }
+}
+
+TEST_P(Accuracy, ASmallValueBesideTwoLargeOnesSurvives) {
+  Call call(shaped(1, 3, 3));
+  call.weight.codes.generate([](int64_t n, int64_t k) { return n == k ? 1.0 : 0.0; });
+  call.weight.scales.fill(1);
+  call.x.generate([](int64_t, int64_t k) { return k < 2 ? 1000 : 0.01; });
+  expect_exactly(call, [&](int64_t, int64_t n) { return call.x.get(0, n); });
+}
+
+// The large values are the majority, so only the sums can show that the small ones matter.
+TEST_P(Accuracy, PrunedColumnsUnderLargeValuesKeepTheTypicalError) {
+  for (const int64_t m : {1, 40}) {
+    for (Spec spec : variants_of(shaped(m, 64, 1280))) {
+      if (spec.weight.format == Format::kInt4) spec.weight.group_size = 32;
+      Call call(spec);
+      Random random(1);
+      const auto is_pruned = [](int64_t k) { return k % 4 != 0; };
+      for (int64_t k = 0; k < spec.k; ++k) {
+        if (is_pruned(k)) call.weight.prune(k);
+      }
+      call.x.generate(
+          [&](int64_t, int64_t k) { return random.bell() * (is_pruned(k) ? 1000 : 1); });
+      expect_typical_error(call, 2e-3 * std::sqrt(2));
+    }
+  }
+}
+
+// x is zero under the large groups, so a fold that rounded the small ones to their unit would show.
+TEST_P(Accuracy, ASmallGroupBesideALargeOneKeepsItsBits) {
+  for (const Precision precision : {Precision::kAuto, Precision::kInt8}) {
+    Spec spec = shaped(40, 64, 512);
+    spec.weight.format = Format::kInt4;
+    spec.weight.group_size = 32;
+    spec.precision = precision;
+    Call call(spec);
+    call.weight.scales.generate([](int64_t, int64_t g) { return g % 2 == 0 ? 3.3 : 1.1e-4; });
+    Random random(1);
+    call.x.generate([&](int64_t, int64_t k) { return k / 32 % 2 == 0 ? 0 : random.bell(); });
+    expect_typical_error(call, precision == Precision::kAuto ? 2e-3 * std::sqrt(2) : 1.3e-2);
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 #include <set>
 #include <sstream>
 
@@ -266,6 +267,66 @@ TEST_P(Threads, LayersOfOneJobAreSharedAmongNodes) {
   job.plan = &plan;
   run(job);
   EXPECT_EQ(std::memcmp(y.data(), call.y.data(), 2 * y.size()), 0);
+}
+
+TEST_P(Threads, SiblingsOfDifferentFormatsGiveTheBitsOfEachAlone) {
+  constexpr Format kSiblings[] = {Format::kQ4_K, Format::kQ4_K, Format::kQ6_K,
+                                  Format::kQ8_0, Format::kFp8,  Format::kQ5_K};
+  const Machine host = machine();
+  for (const int64_t m : {1, 40}) {
+    std::deque<Call> calls;
+    std::deque<WeightView> weights;
+    std::vector<Layer> layers;
+    std::vector<std::vector<uint64_t>> expected;
+    for (const Format format : kSiblings) {
+      Spec spec = shaped(m, 40 + 24 * static_cast<int64_t>(calls.size()), 1280);
+      spec.weight.format = format;
+      spec.packed = false;
+      Call& call = calls.emplace_back(spec);
+      call.x.generate([&](int64_t row, int64_t k) { return calls[0].x.get(row, k); });
+      Runner runner(call, host);
+      runner.run(runner.default_plan());
+      expected.push_back(call.y.bits());
+      call.y.poison();
+      layers.emplace_back().weights[0] = &weights.emplace_back(call.weight.view());
+      layers.back().y = call.y.view();
+    }
+    Job job;
+    job.x = calls[0].x.view();
+    job.layers = layers.data();
+    job.layer_count = static_cast<int>(layers.size());
+    job.y_dtype = DType::kBFloat16;
+    job.machine = &host;
+    job.threads = 3;
+    run(job);
+    for (size_t i = 0; i < calls.size(); ++i) EXPECT_TRUE(calls[i].y.bits() == expected[i]) << i;
+  }
+}
+
+TEST(Targets, AKnownCpuGetsItsRowAndAnyOtherTheDefault) {
+  EXPECT_STREQ(target_of_cpu("AuthenticAMD", 0x19, 0x01, false).name, "zen3");
+  EXPECT_STREQ(target_of_cpu("AuthenticAMD", 0x19, 0x11, true).name, "zen4");
+  EXPECT_STREQ(target_of_cpu("AuthenticAMD", 0x1A, 0x02, true).name, "zen5");
+  EXPECT_STREQ(target_of_cpu("GenuineIntel", 6, 85, true).name, "skylake");
+  EXPECT_STREQ(target_of_cpu("GenuineIntel", 6, 106, true).name, "ice-lake");
+  EXPECT_STREQ(target_of_cpu("GenuineIntel", 6, 143, true).name, "sapphire-rapids");
+  EXPECT_STREQ(target_of_cpu("GenuineIntel", 6, 1, true).name, "default");
+  EXPECT_STREQ(target_of_cpu("HygonGenuine", 0x18, 0, false).name, "default");
+  EXPECT_THROW(target_named("target", "zen"), std::invalid_argument);
+}
+
+TEST(Targets, TheRowDecidesWhereAFoldTakesOver) {
+  Machine machine = described(1);
+  machine.isas = isas_up_to(Isa::kAvx512);
+  for (const char* name : {"skylake", "zen4"}) {
+    machine.target = target_named("target", name);
+    Problem asked = problem(machine.target.fold_rows, 4096, 4096, 1);
+    asked.format = Format::kInt4;
+    asked.group_size = 32;
+    EXPECT_TRUE(make_plan(asked, machine).numerics.engine->folds()) << name;
+    --asked.m;
+    EXPECT_FALSE(make_plan(asked, machine).numerics.engine->folds()) << name;
+  }
 }
 
 TEST(Reduction, PrefersAnUnrollThatDividesTheExtent) {

@@ -20,8 +20,16 @@ void IsaTest::expect_each(Call& call, const std::function<std::string()>& check)
 }
 
 void IsaTest::expect_right(Call& call) {
-  const Reference reference(call);
-  expect_each(call, [&] { return find_error(call.y, reference); });
+  Runner runner(call, machine());
+  std::optional<Reference> references[2];
+  for (const Plan& plan : plans_of(runner)) {
+    const bool folds = folds_to_integers(*plan.numerics.engine);
+    std::optional<Reference>& reference = references[int{folds}];
+    if (!reference) reference.emplace(call, folds);
+    runner.run(plan);
+    ASSERT_EQ(find_error(call.y, *reference), "")
+        << to_string(call.spec) << "\n  plan: " << to_string(plan);
+  }
 }
 
 void IsaTest::expect_exactly(Call& call, const std::function<double(int64_t, int64_t)>& value) {

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/engines.md: each inner loop's instructions, and what they predict.
+"""Prints the table of docs/engines.md: the AMX loops' instructions, and what they predict.
 
 The counts are from the release object code. The cycles are a model of one Sapphire Rapids core, fed
 with published throughputs, on a 4096 x 4096 layer. Nothing here is a measurement.
@@ -16,7 +16,7 @@ MEMORY_BYTES = 4  # a cycle: 10 GB/s at 2.5 GHz, which is more than a core gets 
 L2_BYTES = 48
 ISSUE_WIDTH = 6
 OPERATIONS = {"vpermw": 2, "vpmulld": 2}  # the others are one each
-ROWS = (1, 4, 8, 16, 32, 64, 256, 512)
+ROWS = (16, 64, 256, 512)
 LAYERS = {"int8": (8, 0), "int4": (4, 128), "mxfp4": (4, 32), "nf4": (4, 64)}  # bits, group size
 
 
@@ -70,37 +70,6 @@ def efficiency(m, cycles, memory, peak):
     return f"{(memory if m <= 16 else m * 128 * 32 / peak) / max(cycles, memory):.0%}"
 
 
-def vector_row(engine, functions, format):
-    bits, group = LAYERS[format]
-    arithmetic = engine.rpartition("_")[2]
-    block = min(group or 128, 32 if arithmetic == "int8" else 128)
-
-    def tile(rows, source):
-        """The widest tile of these rows: its loop, its panels, and its cycles for 128 x 32."""
-        shapes = (re.search(rf"multiply_tile<{rows}, (\d+), .*{source}", f.name) for f in functions)
-        panels = max(int(shape[1]) for shape in shapes if shape)
-        loop = loop_of(functions, rf"multiply_tile<{rows}, {panels}, .*{source}", MULTIPLIES)
-        # Each accumulator is started, converted, multiplied and added once a block.
-        scaling = rows * panels * (1 if loop.wide else 2) * 4 / loop.ports
-        return loop, panels, (8 * loop.cycles + 128 / block * scaling) * 2 / panels
-
-    codes = f"::{format}::CodeSource<false, true>"
-    mr = max(int(s[1]) for f in functions if (s := re.search(r"multiply_tile<(\d+)", f.name)))
-    one, panels, _ = tile(1, codes)
-    many, buffer_panels, many_cycles = tile(mr, "BufferSource")
-    decode = loop_of(functions, f"::{format}::dequantize_b_tile", "vmov").cycles * 8 * 2
-    peak = mr * buffer_panels * 16 * 16 / (many.multiplies / 2)
-    if arithmetic != "fp32" and "vnni" not in engine and "bf16" not in engine:
-        peak = mr * buffer_panels * 16 * 16 / (2 * many.multiplies / many.ports)  # each has an add
-    cells = []
-    for m in ROWS:
-        cycles = tile(m, codes)[2] if m <= 4 else decode + m / mr * many_cycles
-        cycles += runtime_cycles(m, 1024)
-        cells.append(efficiency(m, cycles, memory_cycles(bits, group), peak))
-    loops = [f"{c.multiplies} + {c.others}, {c.loads}: {c.cycles:.0f}" for c in (one, many)]
-    return [engine, format, f"1 x {16 * panels}: {loops[0]}", loops[1], f"{peak:.0f}", *cells]
-
-
 def overlapped(a, b):
     return max(a, b) + min(a, b) / 4
 
@@ -119,9 +88,14 @@ def tile_cycles(m, step, run, slice_cycles, row_cycles, value_bytes, memory):
     scaling = m * row_cycles * 128 / (run or 2048)
     if vertical:
         return overlapped(tiles, 8 * slice_cycles + scaling)
+    # The first Kc of a segment is dequantized during its first row block, and each other one during
+    # the Kc before it.
+    blocks, rest = 2048 // kc, (passes - 1) / passes
     first = overlapped(tiles / passes, 8 * slice_cycles + scaling / passes)
     cold = max(memory - first, 0) * kc / K  # nothing prefetches a task's first Kc
-    return first + cold + overlapped(tiles, scaling) * (passes - 1) / passes
+    opening = first + overlapped(tiles * rest, 8 * slice_cycles + scaling * rest)
+    middle = (blocks - 2) * overlapped(tiles, 8 * slice_cycles + scaling)
+    return cold + (opening + middle + overlapped(tiles, scaling)) / blocks
 
 
 def tile_row(engine, functions, format, group, operands):
@@ -133,7 +107,7 @@ def tile_row(engine, functions, format, group, operands):
     step = min(group or 128, 64 // value_bytes)
     memory = memory_cycles(LAYERS[format][0], group)
     cells = []
-    for m in ROWS[2:]:
+    for m in ROWS:
         cycles = tile_cycles(m, step, run, piece.cycles, row_cycles, value_bytes, memory)
         cells.append(efficiency(m, cycles + runtime_cycles(m, 2048), memory, 1024 / value_bytes))
     layer = format + (f", groups of {group}" if group else "")
@@ -167,20 +141,11 @@ def print_table(head, rows):
 
 
 def main():
-    engines = [name for name, isa in x86_engines().items() if isa not in ("portable", "avx2")]
+    engines = [name for name, isa in x86_engines().items() if isa == "amx"]
     code = {engine: functions_of(engine_object(engine)) for engine in engines}
     print_table(
-        ["Engine", "Weight", "Dequantize", *(f"M = {m}" for m in ROWS[2:])],
+        ["Engine", "Weight", "Dequantize", *(f"M = {m}" for m in ROWS)],
         [tile_row(engine, code[engine], *layer) for engine, *layer in TILE_LAYERS],
-    )
-    print_table(
-        ["Engine", "Weight", "One row", "Mr x Nr", "Peak", *(f"M = {m}" for m in ROWS)],
-        [
-            vector_row(engine, code[engine], format)
-            for engine in engines
-            for format in ("int8", "int4")
-            if "amx" not in engine and any(f"::{format}::" in f.name for f in code[engine])
-        ],
     )
 
 

@@ -6,7 +6,7 @@ import pytest
 from builds import engine_object, output_of, static_conformance, x86_engines
 from disassembly import MULTIPLIES, functions_of
 
-KERNELS = re.compile(r"::(multiply_tile<|multiply_pass\()")
+KERNELS = re.compile(r"::(multiply_codes_tile<|multiply_passes<|multiply_pass\()")
 TILE_MULTIPLIES = re.compile("tdp")
 CONFIGURES = ("ldtilecfg", "sttilecfg", "tilerelease")
 
@@ -41,7 +41,7 @@ def test_no_inner_loop_spills_calls_or_reconfigures(built, engine):
     functions = functions_of(engine_object(engine))
     kernels = [f for f in functions if KERNELS.search(f.name) and ".cold" not in f.name]
     if x86_engines()[engine] == "avx2":  # its few-row tiles are sized by timing, spills and all
-        kernels = [kernel for kernel in kernels if "BufferSource" in kernel.name]
+        kernels = [kernel for kernel in kernels if "multiply_passes" in kernel.name]
     assert kernels
     multiplies = TILE_MULTIPLIES if engine.startswith("amx") else MULTIPLIES
     faults = {kernel.name: faults_in(kernel, multiplies) for kernel in kernels}

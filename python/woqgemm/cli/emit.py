@@ -14,7 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=sorted({engine.arithmetic.name for engine in ENGINES}),
         help="default: the fastest on this ISA that does not round x to 8 bits",
     )
-    parser.add_argument("-n", "--n", type=int, help="output features")
+    parser.add_argument(
+        "-n", "--n", type=int, help="output features: tiles it never needs are left out"
+    )
     parser.add_argument("-k", "--k", type=int, help="input features")
     parser.add_argument("--group-size", type=int, default=0, help="default: one group a row")
     parser.add_argument("--zeros", action="store_true", help="the weight has zero points")
@@ -25,7 +27,7 @@ def _default_arithmetic(isa: str, format: str) -> str:
     speeds = {
         engine.arithmetic.name: engine.products_per_cycle
         for engine in ENGINES
-        if engine.isa.name == isa and engine.takes(format) and engine.arithmetic.name != "int8"
+        if engine.isa.name == isa and engine.takes(format) and engine.arithmetic.file != "int8"
     }
     return max(speeds, key=speeds.__getitem__, default="fp32")
 

@@ -20,7 +20,7 @@ def library_sources(last_isa: str) -> dict[str, tuple[str, Isa | None]]:
         "registry.cpp": (render("units/registry.cpp.jinja", isas=isas, engines=engines), None),
     }
     for isa in isas:
-        if isa.data_isa == isa.name:
+        if isa.name in (isa.data_isa, isa.widen_isa):
             sources[f"{isa.name}_data.cpp"] = (render("units/data.cpp.jinja", isa=isa), isa)
     for engine in engines:
         text = render_engine(engine, f"woq::kernel::{engine.name}")

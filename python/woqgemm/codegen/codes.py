@@ -9,7 +9,7 @@ ValueMap = Literal["linear", "table", "e4m3"]
 
 @dataclass(frozen=True)
 class Code:
-    name: str  # its decoder is templates/dequant/<name>
+    name: str
     id: int
     planes: tuple[int, ...]  # the bits of each, from the low ones up
     map: ValueMap = "linear"  # of which 8 bits are signed, and fewer are not
@@ -33,14 +33,23 @@ class Code:
         return [raw[byte::4] for byte in range(4)]
 
     @property
-    def doubled_values(self) -> list[int]:
-        return [int(2 * value) for value in self.values]
+    def integer_unit(self) -> float | None:
+        """What all the values of a table are small multiples of, if anything."""
+        units = (u for u in (1.0, 0.5) if all((value / u).is_integer() for value in self.values))
+        return next(units, None)
 
     @property
-    def bf16_values(self) -> list[str]:
-        """The bits of the nearest bf16 to each value, in hexadecimal. No zero is negative."""
-        words = [struct.unpack("I", struct.pack("f", value + 0.0))[0] for value in self.values]
-        return [f"0x{(word + 0x7FFF + (word >> 16 & 1)) >> 16:04X}" for word in words]
+    def integers(self) -> list[int]:
+        return [round(value / (self.integer_unit or 1)) for value in self.values]
+
+    @property
+    def decoder(self) -> str:
+        """Its file in templates/dequant/."""
+        if self.map == "table":
+            return "byte_table" if self.integer_unit else "float_table"
+        if self.map == "linear":
+            return f"int{self.bits}" if self.planes in ((4,), (8,)) else "linear_planes"
+        return self.map
 
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

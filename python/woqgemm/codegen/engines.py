@@ -18,6 +18,7 @@ class Isa:
     data_isa: str  # whose packers, stores and reductions it uses
     features: tuple[str, ...] = ()  # as the compiler's -m flags spell them
     vnni: bool = False
+    widen_isa: str | None = None  # whose stages bring parameters to fp32, if not data_isa's
 
     @property
     def id(self) -> int:
@@ -51,8 +52,10 @@ FP32 = Arithmetic("fp32", 0, 4, "kFp32Unit")
 INT16 = Arithmetic("int16", 1, 2, "kIntegerUnit", "kInt16Bias")
 INT8 = Arithmetic("int8", 2, 1, "kIntegerUnit", "kUint8Bias")
 BF16 = Arithmetic("bf16", 3, 2, "kBf16Unit", converter="activations_bf16")
-# Scales, zero points and offsets go into the bf16 operands, instead of onto each block's sums.
+# Scales, zero points and offsets go into the operands, instead of onto each block's sums.
 FOLDED_BF16 = replace(BF16, name="folded_bf16", id=4)
+FOLDED_INT16 = replace(INT16, name="folded_int16", id=5)
+FOLDED_INT8 = replace(INT8, name="folded_int8", id=6)
 # Tiles multiply signed bytes by signed bytes, so their codes need no bias.
 _SIGNED_INT8 = replace(INT8, bias=None)
 
@@ -66,7 +69,6 @@ class Engine:
     mr: int  # the tile of the L1-buffer kernel
     nr: int
     register_panels: tuple[int, ...]  # of the few-row kernel's tiles, for 1, 2, ... rows
-    register_rows: int  # the most rows for which the few-row kernel is the faster
     max_block: int = 128  # values of x that share a scale
     min_rows: int = 1
     takes_zeros: bool = True
@@ -90,6 +92,9 @@ class Engine:
     def format_mask(self) -> int:
         return sum(1 << row.id for row in FORMATS.values() if self.takes(row.name))
 
+    def tiles_for(self, code: Code) -> tuple[int, ...]:
+        return self.register_panels if self.isa.features or code.name in _FIRST else (1,)
+
     @property
     def register_nr(self) -> int:
         return 16 * max(self.register_panels, default=0)
@@ -104,6 +109,7 @@ _AVX512 = Isa(
     ("avx512",),
     "avx2",
     (*_AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
+    widen_isa="avx512",
 )
 
 
@@ -124,43 +130,65 @@ ISAS = {
     for isa in (_PORTABLE, _AVX2, _AVX_VNNI, _AVX512, _AVX512_VNNI, _AVX512_BF16, _AMX)
 }
 
-_ALL = ("int8", "int4", "mxfp4", "nf4")
-_INTEGER = ("int8", "int4", "mxfp4")
-# Without VNNI, 8-bit codes would saturate vpmaddubsw, and what avoids that is no faster than int16.
-_NIBBLES = ("int4", "mxfp4")
+_ALL = tuple(CODES)
+_FIRST = _ALL[:4]  # every kernel that is left out for the others shortens the build
+_WORDS = tuple(name for name, code in CODES.items() if code.map != "e4m3")  # have int16 operands
+_BYTES = tuple(name for name in _WORDS if CODES[name].integer_unit)
+# Without VNNI, larger values would saturate vpmaddubsw. What avoids that is no faster than int16.
+_SMALL = tuple(
+    name for name in _BYTES if CODES[name].bits <= 6 and max(CODES[name].integers, default=0) < 16
+)
 
 
 def _avx512(isa: Isa, arithmetic: Arithmetic, formats: tuple[str, ...], speed: int) -> Engine:
-    """8 x 2 accumulators take 10 loads for 16 multiplies; a wider fp32 buffer would fill L1."""
-    engine = Engine(isa, arithmetic, formats, speed, 8, 32, (4, 4, 2, 2), 8)
-    return replace(engine, max_block=32) if arithmetic is INT8 else engine
+    """6 x 4 accumulators take 10 loads for 24 multiplies. So wide an fp32 buffer would fill L1."""
+    mr, nr = (8, 32) if arithmetic is FP32 else (6, 64)
+    engine = Engine(isa, arithmetic, formats, speed, mr, nr, (4, 4, 4, 4))
+    return replace(engine, max_block=32) if arithmetic is INT8 and not isa.vnni else engine
+
+
+def _folded(engine: Engine) -> Engine:
+    """The same multiply, on operands that have the groups' parameters in them."""
+    return replace(
+        engine,
+        arithmetic=FOLDED_INT16 if engine.arithmetic is INT16 else FOLDED_INT8,
+        formats=_ALL,
+        register_panels=(),
+        unit="folded_engine",
+    )
 
 
 def _amx(arithmetic: Arithmetic, formats: tuple[str, ...], speed: int) -> Engine:
     """2 x 2 tiles. A multiply takes 16 cycles however few of its rows count."""
-    return Engine(_AMX, arithmetic, formats, speed, 32, 32, (), 0, min_rows=5, unit="amx_engine")
+    return Engine(_AMX, arithmetic, formats, speed, 32, 32, (), min_rows=5, unit="amx_engine")
 
 
 # AVX2 tiles: 6 x 2 accumulators + 2 B + 1 A + 1 product = 16 registers. Few-row tiles keep 8
 # accumulators, which leaves room for codes and masks.
-ENGINES = (
-    Engine(_PORTABLE, FP32, _ALL, 4, 3, 16, (1, 1), 2),
-    Engine(_AVX2, FP32, _ALL, 15, 6, 16, (4, 2, 1, 1), 4),
-    Engine(_AVX2, INT16, _INTEGER, 22, 6, 16, (4, 2, 1, 1), 8),
-    Engine(_AVX2, INT8, _NIBBLES, 36, 6, 16, (4, 2, 1, 1), 8, max_block=32),
+_UNFOLDED = (
+    Engine(_PORTABLE, FP32, _ALL, 4, 3, 16, (1, 1)),
+    Engine(_AVX2, FP32, _ALL, 15, 6, 16, (4, 2, 1, 1)),
+    Engine(_AVX2, INT16, _WORDS, 22, 6, 16, (4, 2, 1, 1)),
+    Engine(_AVX2, INT8, _SMALL, 36, 6, 16, (4, 2, 1, 1), max_block=32),
     # An ISA has no row for an arithmetic that it does no faster than the ISA which it extends.
-    Engine(_AVX_VNNI, INT16, _INTEGER, 29, 6, 16, (4, 2, 1, 1), 8),
-    Engine(_AVX_VNNI, INT8, _INTEGER, 44, 6, 16, (4, 2, 1, 1), 8, max_block=32),
-    replace(_avx512(_AVX512, FP32, _ALL, 29), register_panels=(4, 2, 2, 2), register_rows=4),
-    _avx512(_AVX512, INT16, _INTEGER, 30),
-    _avx512(_AVX512, INT8, _NIBBLES, 46),
-    _avx512(_AVX512_VNNI, INT16, _INTEGER, 58),
-    _avx512(_AVX512_VNNI, INT8, _INTEGER, 80),
-    # Never faster than int16 with VNNI: it serves NF4, and the precisions that rule int16 out.
-    replace(_avx512(_AVX512_BF16, BF16, _ALL, 54), takes_zeros=False),
+    Engine(_AVX_VNNI, INT16, _WORDS, 29, 6, 16, (4, 2, 1, 1)),
+    Engine(_AVX_VNNI, INT8, _BYTES, 44, 6, 16, (4, 2, 1, 1)),
+    replace(_avx512(_AVX512, FP32, _ALL, 29), register_panels=(4, 2, 2, 2)),
+    _avx512(_AVX512, INT16, _WORDS, 30),
+    _avx512(_AVX512, INT8, _SMALL, 46),
+    _avx512(_AVX512_VNNI, INT16, _WORDS, 58),
+    _avx512(_AVX512_VNNI, INT8, _BYTES, 80),
+    # Never faster than int16 with VNNI: it serves the precisions that rule int16 out.
+    replace(_avx512(_AVX512_BF16, BF16, ("int8", "int4", "mxfp4", "fp8"), 54), takes_zeros=False),
     _amx(BF16, _ALL, 360),
     _amx(FOLDED_BF16, _ALL, 340),
-    _amx(_SIGNED_INT8, _INTEGER, 420),
+    _amx(_SIGNED_INT8, _BYTES, 420),
+)
+# Without VNNI, folded bytes would saturate.
+ENGINES = _UNFOLDED + tuple(
+    _folded(engine)
+    for engine in _UNFOLDED
+    if engine.arithmetic is INT16 or (engine.arithmetic is INT8 and engine.isa.vnni)
 )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ import jinja2
 
 from .engines import Engine, engine_for
 from .formats import FORMATS
+from .tables import best_bf16_factor, bf16_bits
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds the templates inside the package; a checkout, at its top.
@@ -50,6 +52,11 @@ class KernelSpec:
         return engine_for(self.isa, self.arithmetic, self.format)
 
     @property
+    def panel_multiple(self) -> int:
+        """What N lets the kernels assume of a product's panels. A fold also takes them singly."""
+        return math.gcd((self.n + 15) // 16, 4) if self.n and self.engine.register_panels else 1
+
+    @property
     def description(self) -> str:
         sizes = [f"{name} = {size}" for name, size in (("N", self.n), ("K", self.k)) if size]
         groups = f"groups of {self.group_size}" if self.group_size else "one group a row"
@@ -81,6 +88,7 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.globals.update(part=_part, require=_require)
+    environment.filters.update(bf16_bits=bf16_bits, best_bf16_factor=best_bf16_factor)
     environment.filters["float_literal"] = lambda value: f"{float(value)!r}F"
     return environment
 

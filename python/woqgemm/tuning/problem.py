@@ -10,6 +10,7 @@ from woqgemm.names import DTYPES
 MACHINES: dict[str, dict[str, Any]] = {
     "xeon-2x56": {  # two of Xeon Platinum 8480+
         "isa": "amx",
+        "target": "sapphire-rapids",
         "cores": 112,
         "threads_per_core": 2,
         "nodes": 2,
@@ -20,7 +21,7 @@ MACHINES: dict[str, dict[str, Any]] = {
     },
     "epyc-96": {  # EPYC 9654, as one NUMA node
         "isa": "avx512_bf16",
-        "fast_bf16_dot": True,
+        "target": "zen4",
         "cores": 96,
         "threads_per_core": 2,
         "domains": 12,

@@ -21,7 +21,8 @@ double single(double value) { return round_to(DType::kFloat32, value); }
 void draw_scales(Tensor& scales, Scales kind, Random& random) {
   const bool e8m0 = scales.dtype() == DType::kUInt8;
   scales.generate([&](int64_t, int64_t) -> double {
-    const auto exponent = static_cast<int>(random.between(-8, -5));
+    const auto exponent =
+        static_cast<int>(random.between(kind == Scales::kWideRange ? -18 : -8, -5));
     if (e8m0) return 127 + 4 + exponent;
     if (random.one_in(64)) return 0;
     const double sign = random.one_in(8) ? -1 : 1;
@@ -144,8 +145,9 @@ std::string to_string(const Spec& spec) {
              spec.x_values)
       << ", " << spec.x_placement;
   out << "\n  y: " << label(spec.y_dtype) << ", " << spec.y_placement;
-  out << "\n  codes: " << weight.codes;
-  out << "\n  scales (" << name_in({"any", "powers of two", "one NaN"}, weight.scale_values)
+  out << "\n  codes: " << (weight.pruned ? "pruned, " : "") << weight.codes;
+  out << "\n  scales ("
+      << name_in({"any", "powers of two", "one NaN", "wide range"}, weight.scale_values)
       << "): " << weight.scales;
   out << "\n  zeros (" << name_in({"like codes", "fractional", "far out"}, weight.zero_values)
       << "): " << weight.zeros;
@@ -178,6 +180,9 @@ Weight::Weight(const WeightSpec& spec, int64_t n, int64_t k, Random& random)
     return;
   }
 
+  for (int64_t col = 0; spec.pruned && col < k; ++col) {
+    if (random.one_in(2)) prune(col);
+  }
   ParameterSpec scales_spec = spec.scales;
   if (mxfp4) scales_spec.dtype = DType::kUInt8;
   scales = make_parameter(scales_spec, n, groups);
@@ -197,8 +202,15 @@ QuantizedWeight Weight::view() const {
           offsets.view(), g_idx.view(), group_size,    in_features};
 }
 
+void Weight::prune(int64_t k) {
+  const FormatFacts& facts = facts_of(format);
+  for (int64_t n = 0; facts.bits % 4 == 0 && n < codes.rows(); ++n) {
+    set_code(n, k, format == Format::kNf4 ? 7 : facts.zero);
+  }
+}
+
 void Weight::set_code(int64_t n, int64_t k, int code) {
-  if (format == Format::kInt8) {
+  if (facts_of(format).bits == 8) {
     codes.set(n, k, code);
     return;
   }

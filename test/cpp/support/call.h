@@ -21,7 +21,7 @@ struct ParameterSpec {
   Placement placement;
 };
 
-enum class Scales : uint8_t { kAny, kPowersOfTwo, kOneNan };
+enum class Scales : uint8_t { kAny, kPowersOfTwo, kOneNan, kWideRange };
 // Integer types hold what they can of each kind.
 enum class Zeros : uint8_t { kLikeCodes, kFractional, kFarOut };
 // kUneven leaves groups short or empty, where K allows it.
@@ -36,6 +36,7 @@ struct WeightSpec {
   ParameterSpec zeros;
   ParameterSpec offsets;
   Scales scale_values = Scales::kAny;
+  bool pruned = false;  // half of the columns are zero, in the formats of whole bytes or nibbles
   Zeros zero_values = Zeros::kLikeCodes;
   GroupIndex g_idx = GroupIndex::kAbsent;
   DType g_idx_dtype = DType::kInt32;
@@ -80,6 +81,7 @@ struct Weight {
 
   QuantizedWeight view() const;
   void set_code(int64_t n, int64_t k, int code);
+  void prune(int64_t k);
 
   Format format = Format::kInt8;
   int64_t group_size = 0;

@@ -28,11 +28,8 @@ ParameterSpec draw_parameter(Random& random, DType dtype) {
 // The first four take the most kinds of parameters, so they get half of the cases.
 Format draw_format(Random& random) {
   static_assert(std::size(kFormats) == kFormatCount);
-  for (;;) {
-    const auto format = static_cast<Format>(random.one_in(2) ? random.between(0, 3)
-                                                             : random.between(4, kFormatCount - 1));
-    if (kEngines[0].takes(format)) return format;
-  }
+  return static_cast<Format>(random.one_in(2) ? random.between(0, 3)
+                                              : random.between(4, kFormatCount - 1));
 }
 
 }  // namespace
@@ -60,9 +57,11 @@ WeightSpec draw_weight(Random& random, Format format, int64_t k) {
                         ? random.pick({0, facts.group_size})
                         : random.pick({0, 0, 0, 16, 32, 32, 48, 64, 96, 128, 128, 256, 384});
   spec.scales = draw_parameter(random, random.pick(kFloats));
-  spec.scale_values = random.pick({Scales::kAny, Scales::kPowersOfTwo});
+  spec.scale_values =
+      random.pick({Scales::kAny, Scales::kAny, Scales::kPowersOfTwo, Scales::kWideRange});
   if (random.one_in(40)) spec.scale_values = Scales::kOneNan;
   if (facts.block_size != 0) return spec;
+  spec.pruned = random.one_in(4);
   if (facts.takes_zeros && random.one_in(2)) {
     const DType dtype = random.one_in(2) ? random.pick(kFloats) : random.pick(kIntegers);
     spec.zeros = draw_parameter(random, dtype);

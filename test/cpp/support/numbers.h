@@ -27,7 +27,7 @@ inline const char* label(DType dtype) {
 }
 
 inline const char* label(Precision precision) {
-  constexpr const char* kNames[] = {"auto", "exact", "int16", "int8"};
+  constexpr const char* kNames[] = {"auto", "exact", "int16", "int8", "bf16"};
   return kNames[static_cast<int>(precision)];
 }
 

@@ -42,6 +42,12 @@ struct Group {
     return middle == 0 ? from(0) : std::max(from(0), from(middle));
   }
 
+  // The largest magnitude of the values from `lowest` to `highest`.
+  double top(double lowest, double highest) const {
+    return std::max(std::fabs((lowest - zero) * scale + offset),
+                    std::fabs((highest - zero) * scale + offset));
+  }
+
   double scale;
   double zero;
   double offset;
@@ -52,7 +58,7 @@ struct Group {
 
 // What a precision may do, from docs/numerics.md. u is half a unit in the last place.
 struct Permissions {
-  explicit Permissions(const Spec& spec) {
+  Permissions(const Spec& spec, bool may_fold) {
     const auto has = [&](DType dtype) {
       return spec.y_dtype == dtype || (!spec.mxfp4_x && spec.x_dtype == dtype);
     };
@@ -73,11 +79,16 @@ struct Permissions {
       weight_u = 0x1p-8;      // bf16 arithmetic is more exact, so it may serve
     }
     if (spec.mxfp4_x) integer_u = 0;
+    if (weight_u != 0x1p-8 || spec.mxfp4_x) return;
+    if (may_fold) fold_u = spec.precision == Precision::kInt8 ? 1.0 / 235 : 1.0 / 2000;
+    if (may_fold || spec.weight.format == Format::kNf4) sum_u = 0x1.01p-18;
   }
 
   double weight_u = 0;   // relative to a weight's size
   double x_u = 0;        // relative to a value of x
   double integer_u = 0;  // relative to the largest value in a block of x
+  double sum_u = 0;      // relative to the sum of the magnitudes in a block of x
+  double fold_u = 0;     // relative to a weight's top
   double guard = kInf;   // that value is at most this many times the third largest non-zero one
 };
 
@@ -104,15 +115,39 @@ std::vector<double> rounding_errors(const double* x, int64_t k, const Permission
     for (int64_t start = 0; start < k; start += block) {
       const int64_t end = std::min(start + block, k);
       const double top = largest_in_block(x + start, x + end, permuted ? kInf : may.guard);
-      for (int64_t i = start; i < end; ++i) largest[i] = std::max(largest[i], top);
+      double sum = 0;
+      for (int64_t i = start; i < end; ++i) sum += std::fmin(std::fabs(x[i]), top);
+      const double move = std::max(top * may.integer_u, (permuted ? 128 * top : sum) * may.sum_u);
+      for (int64_t i = start; i < end; ++i) largest[i] = std::max(largest[i], move);
     }
   }
   if (permuted && k > 0)
     largest.assign(k, double{*std::max_element(largest.begin(), largest.end())});
   for (int64_t i = 0; i < k; ++i) {
-    largest[i] = std::min(std::fabs(x[i]), largest[i] * may.integer_u);
+    largest[i] = std::min(std::fabs(x[i]), largest[i]);
   }
   return largest;
+}
+
+// Takes the top of each weight's group to that of its block of 128, but to no more than 8 times it.
+void spread_tops(double* tops, int64_t k, bool permuted) {
+  const int64_t block = permuted ? k : 128;
+  for (int64_t start = 0; start < k; start += block) {
+    double* const end = tops + std::min(start + block, k);
+    double most = 0;
+    for (const double* top = tops + start; top != end; ++top) most = std::fmax(most, *top);
+    for (double* top = tops + start; top != end; ++top) *top = std::fmin(most, 8 * *top);
+  }
+}
+
+// The least and the greatest value(code).
+std::pair<double, double> range_of(Format format) {
+  const FormatFacts& facts = facts_of(format);
+  if (format == Format::kNf4) return {-1, 1};
+  if (format == Format::kMxfp4 || format == Format::kNvfp4) return {-6, 6};
+  if (format == Format::kIq4_Nl || format == Format::kIq4_Xs) return {-127, 113};
+  if (facts.bits == 8) return {-128, 127};
+  return {0, (1 << facts.bits) - 1};
 }
 
 std::vector<double> activations(const Call& call) {
@@ -130,7 +165,8 @@ std::vector<double> activations(const Call& call) {
 ReferenceWeight::ReferenceWeight(const Weight& weight)
     : values(weight.codes.rows() * weight.in_features),
       sizes(values.size()),
-      inexact_sizes(values.size()) {
+      inexact_sizes(values.size()),
+      tops(values.size()) {
   const int64_t depth = weight.in_features;
   int64_t members = std::max<int64_t>(facts_of(weight.format).group_size, weight.group_size);
   if (members == 0) members = depth;
@@ -139,10 +175,13 @@ ReferenceWeight::ReferenceWeight(const Weight& weight)
     group_of[k] =
         weight.g_idx.present() ? static_cast<int64_t>(weight.g_idx.get(0, k)) : k / members;
   }
+  const auto [lowest, highest] = range_of(weight.format);
   std::vector<Group> groups;
+  std::vector<double> largest;
   for (int64_t n = 0; n < weight.codes.rows(); ++n) {
     groups.clear();
     for (int64_t g = 0; g * members < depth; ++g) groups.emplace_back(weight, n, g);
+    largest.assign(groups.size(), 0);
     for (int64_t k = 0; k < depth; ++k) {
       const Group& group = groups[group_of[k]];
       const double centred = code_value(weight.format, weight.codes, n, k) - group.zero;
@@ -150,15 +189,23 @@ ReferenceWeight::ReferenceWeight(const Weight& weight)
       values[i] = centred * group.scale + group.offset;
       sizes[i] = group.size(centred);
       inexact_sizes[i] = group.plain && std::fabs(centred) <= 256 ? 0 : sizes[i];
+      largest[group_of[k]] = std::fmax(largest[group_of[k]], sizes[i]);
     }
+    double* const row = tops.data() + n * depth;
+    for (int64_t k = 0; k < depth; ++k) {
+      row[k] = weight.format == Format::kFp8 ? largest[group_of[k]]
+                                             : groups[group_of[k]].top(lowest, highest);
+    }
+    spread_tops(row, depth, weight.g_idx.present());
+    for (int64_t k = 0; k < depth; ++k) row[k] = sizes[n * depth + k] == 0 ? 0 : row[k];
   }
 }
 
-Reference::Reference(const Call& call) {
+Reference::Reference(const Call& call, bool may_fold) {
   const Spec& spec = call.spec;
   const ReferenceWeight w(call.weight);
   const std::vector<double> all_x = activations(call);
-  const Permissions may(spec);
+  const Permissions may(spec, may_fold);
   // Each fp32 operation on the way from a product to y may add 2^-24 of the sum of sizes. No chain
   // of them is longer than one run of products, the sums of such runs, and the scales and bias.
   const int64_t chain = std::min<int64_t>(spec.k, 512) + spec.k / 16 + 16;
@@ -175,13 +222,15 @@ Reference::Reference(const Call& call) {
       double sum = call.bias.present() ? call.bias.get(0, n) : 0;
       double bound = std::fabs(sum) * fp32_u + static_cast<double>(chain) * kUnderflow;
       double inexact = 0;
+      double folded = 0;
       for (int64_t k = 0, i = n * spec.k; k < spec.k; ++k, ++i) {
         sum += x[k] * w.values[i];
         bound += slack[k] * w.sizes[i];
         inexact += std::fabs(x[k]) * w.inexact_sizes[i];
+        folded += (std::fabs(x[k]) + slack[k]) * w.tops[i];
       }
       values.push_back(sum);
-      bounds.push_back(bound + inexact * may.weight_u);
+      bounds.push_back(bound + inexact * may.weight_u + folded * may.fold_u);
     }
   }
 }

@@ -19,11 +19,14 @@ struct ReferenceWeight {
   std::vector<double> sizes;
   // The size, or 0 where bf16 holds the value however it is computed.
   std::vector<double> inexact_sizes;
+  // The most that the unit of a fold can be relative to, or 0 for a weight that is plainly zero.
+  std::vector<double> tops;
 };
 
 // y before it is rounded, and the error allowed in each element. Each is [M, N], row-major.
 struct Reference {
-  explicit Reference(const Call& call);
+  // Without `may_fold`, the bounds are those of the engines that do not fold into integers.
+  explicit Reference(const Call& call, bool may_fold = true);
 
   std::vector<double> values;
   std::vector<double> bounds;

@@ -23,6 +23,10 @@ Machine machine_up_to(Isa isa);
 
 std::string label(const Engine& engine);
 
+inline bool folds_to_integers(const Engine& engine) {
+  return engine.folds() && !engine.uses_tiles();
+}
+
 // Packs into memory that lies against an unmapped page.
 Tensor pack_guarded(const Weight& weight, const Placement& placement = {}, int threads = 1);
 

@@ -103,6 +103,9 @@ void check_integer_products() {
   const auto bytes = [](const Operands& in, int i) {
     return std::clamp<int64_t>(dot<uint8_t, int8_t>(in, i, 2), INT16_MIN, INT16_MAX);
   };
+  const auto fractions = [](const Operands& in, int i) {
+    return (dot<int16_t, int16_t>(in, i, 1) + 0x4000) >> 15;
+  };
   constexpr Data kBits = Data::kBits;
   check<uint32_t>(INSTRUCTION("vpdpwssd %%zmm2, %%zmm1, %%zmm0"), 16, kBits, add_words);
   check<uint32_t>(INSTRUCTION("%{evex%} vpdpwssd %%ymm2, %%ymm1, %%ymm0"), 8, kBits, add_words);
@@ -114,6 +117,8 @@ void check_integer_products() {
   check<uint32_t>(INSTRUCTION("%{vex%} vpdpbusd %2, %%ymm1, %%ymm0"), 8, kBits, add_bytes);
   check<uint32_t>(INSTRUCTION("vpmaddwd %%zmm2, %%zmm1, %%zmm0"), 16, kBits, words);
   check<uint32_t>(INSTRUCTION("vpmaddwd %%ymm2, %%ymm1, %%ymm0"), 8, kBits, words);
+  check<uint16_t>(INSTRUCTION("vpmulhrsw %%zmm2, %%zmm1, %%zmm0"), 32, kBits, fractions);
+  check<uint16_t>(INSTRUCTION("vpmulhrsw %%ymm2, %%ymm1, %%ymm0"), 16, kBits, fractions);
   check<int16_t>(INSTRUCTION("vpmaddubsw %%zmm2, %%zmm1, %%zmm0"), 32, kBits, bytes);
   check<int16_t>(INSTRUCTION("vpmaddubsw %%ymm2, %%ymm1, %%ymm0"), 16, kBits, bytes);
   check<uint32_t>(INSTRUCTION("vpdpwssd %2%{1to16%}, %%zmm1, %%zmm0"), 16, kBits,

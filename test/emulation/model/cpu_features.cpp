@@ -13,7 +13,7 @@ CpuFeatures detect_cpu_features() {
   CpuFeatures features;
   features.model = "the software model";
   features.isas = (1U << std::size(kIsaNames)) - 1;
-  features.fast_bf16_dot = true;
+  features.target.fast_bf16_dot = true;
   for (const char* name : kIsaNames) features.report += std::string(name) + ": yes\n";
   return features;
 }

@@ -15,6 +15,13 @@ inline VU multiply_int16(VU a, VU b) {
          as<VU>(signed_element(a, 16, 1) * signed_element(b, 16, 1));
 }
 
+inline VU multiply_fractions(VU a, VU b) {
+  const auto half = [&](int i) {
+    return as<VU>((signed_element(a, 16, i) * signed_element(b, 16, i) + 0x4000) >> 15) & 0xFFFFU;
+  };
+  return half(0) | half(1) << 16;
+}
+
 inline VI sum_of_byte_pair(VU unsigned_bytes, VU signed_bytes, int pair) {
   return unsigned_byte(unsigned_bytes, 2 * pair) * signed_element(signed_bytes, 8, 2 * pair) +
          unsigned_byte(unsigned_bytes, 2 * pair + 1) *
@@ -62,4 +69,8 @@ VU look_up_halves(const uint16_t (&table)[kEntries], VU index) {
   auto halves = as<VU16>(index);
   for (int i = 0; i < 2 * kLanes; ++i) halves[i] = table[halves[i] % kEntries];
   return as<VU>(halves);
+}
+
+inline VU look_up_nibbles(const uint16_t (&table)[16], VU word, int i) {
+  return look_up_halves(table, word >> (4 * i));
 }

@@ -1,0 +1,67 @@
+#include "plan/targets.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <string>
+
+#include "base/refuse.h"
+
+namespace woq {
+namespace {
+
+// From Zen 4 on, vdpbf16ps issues as often as a multiply-add and makes twice the products. Intel's
+// cores split it into several operations, and gain nothing.
+// clang-format off
+constexpr Target kTargets[] = {
+    // name             measured  streams  prefetch  fused fp32  fold asym  columns  memory region  bf16
+    {"default",         false,    4,       16384,    8,    8,    18,  9,    256,     6,     7000,   false},
+    {"zen2",            false,    4,       16384,    8,    8,    18,  9,    256,     5,     7000,   false},
+    {"zen3",            false,    4,       16384,    8,    8,    18,  9,    256,     6,     7000,   false},
+    {"zen4",            true,     4,       16384,    32,   16,   33,  22,   256,     4.5,   7000,   true},
+    {"zen5",            false,    4,       16384,    24,   12,   25,  12,   256,     5,     7000,   true},
+    {"skylake",         true,     4,       16384,    12,   8,    16,  10,   256,     4,     7000,   false},
+    {"ice-lake",        false,    4,       16384,    12,   8,    13,  7,    256,     4.5,   7000,   false},
+    {"sapphire-rapids", false,    4,       16384,    12,   8,    13,  7,    256,     3.5,   9000,   false},
+    {"granite-rapids",  false,    4,       16384,    12,   8,    13,  7,    256,     3.5,   9000,   false},
+    {"alder-lake",      false,    4,       16384,    8,    8,    14,  7,    256,     6,     7000,   false},
+};
+// clang-format on
+
+// Held to AVX2, the later cores cross over where Zen 3 does.
+const char* name_of_amd(int family, bool avx512) {
+  if (family == 0x17) return "zen2";  // and the first Zen, which is nearest to it
+  if (family != 0x19 && family != 0x1A) return "default";
+  return !avx512 ? "zen3" : family == 0x19 ? "zen4" : "zen5";
+}
+
+const char* name_of_intel(int model) {
+  const auto among = [&](std::initializer_list<int> models) {
+    return std::find(models.begin(), models.end(), model) != models.end();
+  };
+  if (among({0x4E, 0x55, 0x5E, 0x8E, 0x9E, 0xA5, 0xA6})) return "skylake";
+  if (among({0x6A, 0x6C, 0x7D, 0x7E, 0x8C, 0x8D, 0xA7})) return "ice-lake";
+  if (among({0x8F, 0xCF})) return "sapphire-rapids";
+  if (among({0xAD, 0xAE})) return "granite-rapids";
+  return among({0x97, 0x9A, 0xAA, 0xAC, 0xB7, 0xBA, 0xBF}) ? "alder-lake" : "default";
+}
+
+}  // namespace
+
+const Target& default_target() { return kTargets[0]; }
+
+const Target& target_named(const char* what, std::string_view name) {
+  std::string names;
+  for (const Target& target : kTargets) {
+    if (name == target.name) return target;
+    names.append(names.empty() ? "" : ", ").append(target.name);
+  }
+  refuse(what, " must be one of ", names);
+}
+
+const Target& target_of_cpu(std::string_view vendor, int family, int model, bool avx512) {
+  if (vendor == "AuthenticAMD") return target_named("target", name_of_amd(family, avx512));
+  if (vendor == "GenuineIntel" && family == 6) return target_named("target", name_of_intel(model));
+  return default_target();
+}
+
+}  // namespace woq
