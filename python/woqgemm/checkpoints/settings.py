@@ -34,7 +34,8 @@ class Settings:
     def refuse_other_than(self, harmless: dict[str, tuple[object, ...]]) -> None:
         """For keys that would change the model in a way that cannot be followed."""
         for key, allowed in harmless.items():
-            if (value := self.values.get(key)) is not None and value not in allowed:
+            value = self.values.get(key)
+            if (self.word(key) if isinstance(value, str) else value) not in (None, *allowed):
                 raise ValueError(f"{key} in {self.where} is {value!r:.80}, which is not supported")
 
     def _first(
