@@ -89,6 +89,17 @@ def test_a_change_smaller_than_a_4_bit_step_is_kept(write):
     assert (values_of(layer) - expected).norm() < change.norm() / 5
 
 
+@pytest.mark.parametrize("group_size", [None, 32])
+def test_a_change_smaller_than_an_int8_step_is_kept_on_average(group_size):
+    floats = torch.randn(64, 500) * (torch.arange(64) > 0)[:, None]
+    layer = WoqLinear(woqgemm.quantize(floats, group_size=group_size))
+    before, change = values_of(layer), torch.randn(64, 500) * floats.any(1, True) / 500
+    layer.weight.data += change
+    kept = values_of(layer) - before
+    assert (kept * change).sum() / change.square().sum() == pytest.approx(1, abs=0.1)
+    assert kept.norm() < 0.015 * before.norm() and not kept[0].any()
+
+
 def test_a_layer_is_an_nn_linear_that_is_freed_at_once():
     layer = WoqLinear(random_weight("int4", 9, 64))
     assert isinstance(layer, nn.Linear) and layer.weight is layer.weight

@@ -96,10 +96,8 @@ class WoqLinear(nn.Linear):
         if isinstance(values, WeightView) and values.is_whole():
             weight = values.layer.packed_weight
         else:
-            # On the coarse grid that the weight came from, a small change would round to nothing.
-            group_size = self.group_size if self.format == "int8" else 32
-            floats = values.clone() if isinstance(values, WeightView) else values
-            weight = quantize(floats, "int8", group_size=group_size).pack()
+            floats = values.clone() if isinstance(values, WeightView) else values.detach()
+            weight = _requantized(floats, self.packed_weight).pack()
             if self.format != weight.format:
                 warnings.warn(
                     f"a {self.format} layer whose weight is written to becomes int8, which keeps "
@@ -197,3 +195,20 @@ class WoqLinear(nn.Linear):
             self.packed.copy_(data)
         else:
             self.packed = data
+
+
+def _requantized(values: Tensor, old: PackedWeight) -> QuantizedWeight:
+    """On the grid that `old` has, a small change such as a LoRA's would round to nothing.
+
+    So a coarser format becomes int8, and int8 is rounded at random, which keeps the change's mean.
+    """
+    if old.format != "int8":
+        return quantize(values, "int8", group_size=32)
+    new = quantize(values, "int8", group_size=old.group_size)
+    if new.shape == old.shape and (values - old.dequantize()).norm() < values.norm() / 10:
+        k = new.in_features
+        steps = new.scales.float().view(len(values), -1).repeat_interleave(new.group_size or k, 1)
+        seed = int(new.codes.abs().sum())  # repeatable, but another for each layer and change
+        noise = torch.rand(values.shape, generator=torch.Generator().manual_seed(seed))
+        new.codes.copy_((values / steps[:, :k] + noise).nan_to_num_().floor_().clamp_(-127, 127))
+    return new
