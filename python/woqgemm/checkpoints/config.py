@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.initialization import no_init_weights
 
 from woqgemm.checkpoints.entries import Checkpoint, Entry
 from woqgemm.checkpoints.settings import Settings
@@ -98,11 +99,11 @@ def own_dtype(config: Any, entries: dict[str, Entry]) -> torch.dtype:
 
 
 def empty_model(model_class: Any, config: Any, dtype: torch.dtype) -> Any:
-    """On the meta device."""
+    """On the meta device, and not yet tied."""
     is_auto = hasattr(model_class, "from_config")
     build = model_class.from_config if is_auto else model_class._from_config
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), no_init_weights():
             return build(config, dtype=dtype, **({"trust_remote_code": False} if is_auto else {}))
     except (ImportError, MemoryError):
         raise

@@ -85,6 +85,10 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> list[str]:
     return list(model._get_dtype_plan(dtype))
 
 
+def mark_loaded(tensor: Any) -> None:
+    tensor._is_hf_initialized = True
+
+
 def was_loaded(tensor: Tensor) -> bool:
     """False for one that transformers has given random values."""
     return bool(getattr(tensor, "_is_hf_initialized", False))

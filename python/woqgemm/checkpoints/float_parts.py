@@ -31,6 +31,8 @@ class Withheld:
     def __init__(self, blueprint: Blueprint, names: set[str], blocks: list[str]) -> None:
         self.model, self.names = blueprint.model, names
         self._ignored = self.model._keys_to_ignore_on_load_unexpected
+        for name in names:  # drawing random values takes milliseconds even on the meta device
+            conversions.mark_loaded(blueprint.tensors[name])
         prefix = f"{self.model.base_model_prefix}."
         unread = {
             *names,
