@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -25,7 +25,12 @@ class Places:
     """
 
     def __init__(
-        self, renamer: conversions.Renamer, names: Any, keys: Iterable[str], blocks: set[str]
+        self,
+        renamer: conversions.Renamer,
+        names: Any,
+        keys: Iterable[str],
+        blocks: set[str],
+        quantized: Container[str] = (),
     ) -> None:
         self.keys: dict[str, str] = {}
         self.expert_keys: dict[str, dict[tuple[int, str], str]] = {}
@@ -41,7 +46,7 @@ class Places:
             name, rearranged = renamer.name_of(key)
             if name not in names:
                 self.unused[key] = name
-            elif rearranged:
+            elif rearranged and not (key == name and key in quantized):  # saved as the model has it
                 self.rearranges = True
             else:
                 self.keys[name] = key
@@ -54,7 +59,9 @@ class Blueprint(Places):
         self.model, self.entries = model, entries
         names = model.state_dict().keys()
         blocks = {name for names in selection.names_of_experts(model, set()) for name in names}
-        super().__init__(conversions.Renamer(model, names, rules), names, entries, blocks)
+        renamer = conversions.Renamer(model, names, rules)
+        quantized = {key for key, entry in entries.items() if entry.quantized}
+        super().__init__(renamer, names, entries, blocks, quantized)
         self.untied: list[str] = []
         self._tie()
         self.tensors = model.state_dict(keep_vars=True)

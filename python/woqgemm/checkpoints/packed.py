@@ -11,7 +11,6 @@ import torch
 
 from woqgemm.checkpoints.entries import Entry
 from woqgemm.checkpoints.settings import Settings
-from woqgemm.errors import naming
 from woqgemm.models.heap import allocate
 from woqgemm.weights import PackedWeight
 
@@ -39,9 +38,13 @@ def read_packed(entries: dict[str, Entry], settings: Settings) -> None:
             continue
         if key.endswith("_proj") and entry.shape == (0,):
             del entries[key]
-        elif key.endswith(".weight"):
-            with naming(key):
-                shape = tuple(PackedWeight(entry.read_tensor()).shape)
+            continue
+        try:
+            shape = tuple(PackedWeight(entry.read_tensor()).shape)
+        except ValueError as error:
+            if key.endswith(".weight"):  # under another key, bytes may be just that
+                raise ValueError(f"{key}: {error}") from error
+        else:
             entries[key] = Entry(shape, None, functools.partial(_read, entry))
 
 

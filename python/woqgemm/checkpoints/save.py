@@ -52,7 +52,13 @@ class _Contents:
         self.floats = conversions.without_ties(model, self.floats)
         stand_ins |= {n: t.to("meta") for n, t in self.floats.items()}
         self.renamer = conversions.Renamer(model, stand_ins, conversions.rules_of(model))
-        published = conversions.as_published(model, stand_ins)
+        try:  # a rule may ask the model for the shape of its float experts
+            for name, block in self.blocks.items():
+                model.set_submodule(name, original_of(block))
+            published = conversions.as_published(model, stand_ins)
+        finally:
+            for name, block in self.blocks.items():
+                model.set_submodule(name, block)
         self.places = Places(self.renamer, stand_ins, published, set(self.blocks))
 
     def _is_held_twice(self, name: str) -> bool:

@@ -28,7 +28,7 @@ def pack_words(codes: Tensor, bits: int) -> Tensor:
 
 def as_words(data: Tensor) -> Tensor:
     padded = torch.nn.functional.pad(data, (0, -data.shape[-1] % 4))
-    return padded.flatten().view(torch.int32).view(len(data), -1)
+    return padded.flatten().view(torch.int32).view(len(data), padded.shape[1] // 4)
 
 
 def word_count(codes: int, bits: int) -> int:

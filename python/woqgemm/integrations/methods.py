@@ -45,16 +45,16 @@ def num_parameters(
     count: int = type(model).num_parameters(model, only_trainable, exclude_embeddings)
     if only_trainable:
         return count
-    sizes, tables = {}, set()
+    sizes, uncounted = {}, set()
     for module in model.modules():
         if isinstance(module, WoqExperts):
             sizes[id(module)] = sum(weight.shape.numel() for _, weight in module.weights())
         elif isinstance(module, WoqLinear | WoqEmbedding):
             layer = module.linear if isinstance(module, WoqEmbedding) else module
             sizes[id(layer.packed)] = layer.in_features * layer.out_features
-            if exclude_embeddings and layer is not module:
-                tables.add(id(layer.packed))
-    return count + sum(size for key, size in sizes.items() if key not in tables)
+            if hasattr(layer, "_repeats_floats") or (exclude_embeddings and layer is not module):
+                uncounted.add(id(layer.packed))
+    return count + sum(size for key, size in sizes.items() if key not in uncounted)
 
 
 def get_expanded_tied_weights_keys(model: Any, all_submodels: bool = False) -> dict[str, str]:
@@ -100,9 +100,10 @@ def quantized_parts(model: nn.Module) -> list[Any]:
 
 def install(model: Any) -> None:
     _bind(model)
+    model.config._is_quantized = True  # with this, Jamba calls a layer whose weight it would read
     # Tying a packed weight to a float one again would replace one of them.
-    ties = {t: s for t, s in model.all_tied_weights_keys.items() if _is_tied(model, t, s)}
-    model.all_tied_weights_keys = ties
+    ties = model.all_tied_weights_keys
+    model.all_tied_weights_keys = {t: s for t, s in ties.items() if _stays_tied(model, t, s)}
 
 
 def uninstall(model: Any) -> None:
@@ -111,11 +112,14 @@ def uninstall(model: Any) -> None:
     vars(model.config).pop("_is_quantized", None)
 
 
-def _is_tied(model: Any, *names: str) -> bool:
+def _stays_tied(model: Any, *names: str) -> bool:
     try:
         first, second = map(model.get_parameter_or_buffer, names)
     except AttributeError:  # the caller has taken a head away
         return False
     if isinstance(first, WeightView) and isinstance(second, WeightView):
         return first.layer.packed is second.layer.packed
+    for weight in (first, second):
+        if isinstance(weight, WeightView):
+            weight.layer._repeats_floats = True
     return first is second

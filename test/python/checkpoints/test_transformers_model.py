@@ -232,6 +232,7 @@ def test_methods_that_should_change_nothing(tmp_path, quantized, skip):
     model.load_state_dict(model.state_dict())
     tied = model.get_input_embeddings().weight is model.get_parameter("lm_head.weight")
     assert tied == (not skip)
+    assert model.num_parameters() == tiny_models.build(tie_word_embeddings=True).num_parameters()
     for same in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(logits(same), expected)
         assert same.num_parameters.model() is same
