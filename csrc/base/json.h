@@ -1,4 +1,5 @@
-// A reader of JSON, so that the library builds with nothing but a compiler.
+// A reader of JSON. nlohmann/json would have to be installed or fetched first, and the library
+// must build with nothing but a compiler.
 #ifndef WOQ_BASE_JSON_H_
 #define WOQ_BASE_JSON_H_
 

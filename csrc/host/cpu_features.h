@@ -1,4 +1,5 @@
-// Which instruction sets the running CPU, its OS and WOQGEMM_ISA allow.
+// Which instruction sets the running CPU, its OS and WOQGEMM_ISA allow. cpuinfo or hwloc would
+// be a dependency of a library that builds with a compiler alone, and neither asks Linux for AMX.
 #ifndef WOQ_HOST_CPU_FEATURES_H_
 #define WOQ_HOST_CPU_FEATURES_H_
 

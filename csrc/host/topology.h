@@ -1,4 +1,5 @@
-// The CPUs that the process may use, their caches and its quota, as Linux describes them.
+// The CPUs that the process may use, their caches and its quota, as Linux describes them. hwloc
+// would be a dependency of a library that builds with a compiler alone, and it reads no CPU quota.
 #ifndef WOQ_HOST_TOPOLOGY_H_
 #define WOQ_HOST_TOPOLOGY_H_
 

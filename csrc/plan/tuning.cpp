@@ -32,15 +32,15 @@ TuningTable::Key read_key(const Json& entry) {
 bool operator==(const Choices& a, const Choices& b) {
   const auto fields = [](const Choices& c) {
     return std::tie(c.engine, c.mc, c.nc, c.kc, c.fused, c.order, c.split_k, c.threads,
-                    c.domain_chunk);
+                    c.domain_chunk, c.prefetch);
   };
   return fields(a) == fields(b);
 }
 
 Choices choices_of(const Plan& plan) {
-  return {plan.numerics.engine,       plan.mc,    plan.nc,      plan.kc,
-          plan.mc <= plan.fused_rows, plan.order, plan.split_k, plan.threads,
-          plan.domain_chunk};
+  return {plan.numerics.engine,       plan.mc,      plan.nc,      plan.kc,
+          plan.mc <= plan.fused_rows, plan.order,   plan.split_k, plan.threads,
+          plan.domain_chunk,          plan.prefetch};
 }
 
 bool is_in_range(const Choices& choices) {
@@ -64,6 +64,7 @@ std::optional<Plan> plan_from(const Choices& choices, const Problem& problem,
   plan.split_k = choices.split_k;
   plan.threads = std::min(choices.threads, available_threads(problem, machine));
   plan.domain_chunk = choices.domain_chunk;
+  if (choices.prefetch != 0) plan.prefetch = choices.prefetch;
   plan.tuned = true;
   return plan;
 }
@@ -80,7 +81,8 @@ Choices read_choices(const Json& plan) {
                         order_named("order", plan["order"].text()),
                         plan["split_k"].flag(),
                         size("threads"),
-                        size("domain_chunk")};
+                        size("domain_chunk"),
+                        plan.find("prefetch") != nullptr ? size("prefetch") : 0};
   if (!is_in_range(choices)) refuse("the plan ", write_choices(choices), " is out of range");
   return choices;
 }
@@ -93,7 +95,7 @@ std::string write_choices(const Choices& choices) {
          to_string(choices.kc) + R"(, "fused": )" + flag(choices.fused) + R"(, "order": )" +
          quote(name_of(choices.order)) + R"(, "split_k": )" + flag(choices.split_k) +
          R"(, "threads": )" + to_string(choices.threads) + R"(, "domain_chunk": )" +
-         to_string(choices.domain_chunk) + "}";
+         to_string(choices.domain_chunk) + R"(, "prefetch": )" + to_string(choices.prefetch) + "}";
 }
 
 const Choices* TuningTable::find(const Problem& problem, int threads,

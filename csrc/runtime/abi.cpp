@@ -11,9 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "base/names.h"
 #include "base/refuse.h"
-#include "base/rounding.h"
 #include "host/host.h"
 #include "plan/planner.h"
 #include "runtime/aten_int4.h"
@@ -128,13 +126,6 @@ void run_job(const WoqJob& from) {
   run(job);
 }
 
-int32_t count_candidates(const WoqJob& from) {
-  if (from.layer_count < 1) return 0;
-  const TranslatedJob translated(from);
-  check_job(translated.job());
-  return static_cast<int32_t>(candidate_plans(problem_of(translated.job()), host_machine()).size());
-}
-
 void dequantize_rows(const WoqLayout& layout, int64_t n, const WoqWeight& weight,
                      const WoqMatrix& rows, const WoqMatrix& out) {
   const bool is_packed = view_of(layout, n, weight).is_packed();
@@ -147,26 +138,6 @@ void dequantize_rows(const WoqLayout& layout, int64_t n, const WoqWeight& weight
   } else {
     dequantize(plain_of(layout, weight), to, matrix_of(rows));
   }
-}
-
-int64_t engines_for(const WoqJob& job, const char* isa) {
-  Machine machine = host_machine();
-  if (isa != nullptr) machine.isas = isas_up_to(isa_named("isa", isa));
-  Problem problem;
-  for (int i = 0; i < job.layer_count; ++i) problem.n += job.layers[i].n;
-  problem.format = static_cast<Format>(job.layout.format);
-  problem.depth = round_up(job.layout.k, info_of(problem.format).depth_unit());
-  problem.has_offsets = info_of(problem.format).has_block_offsets();
-  problem.group_size = job.layout.group_size;
-  problem.x_dtype = static_cast<DType>(job.x.dtype);
-  problem.y_dtype = static_cast<DType>(job.out_dtype);
-  problem.precision = static_cast<Precision>(job.precision);
-  problem.batch_invariant = job.batch_invariant != 0;
-  int64_t engines = 0;
-  for (problem.m = 1; problem.m <= 1024; problem.m *= 2) {
-    engines |= int64_t{1} << (make_plan(problem, machine).numerics.engine - kEngines);
-  }
-  return engines;
 }
 
 // Python never unloads a kernel, and a package has a directory of its own, so no entry dangles.
@@ -220,12 +191,6 @@ constexpr WoqRuntime kRuntime = {
     },
     [](const char* name, const void* stages) { StageDirectory::get().publish(name, stages); },
     [](const char* name) { return StageDirectory::get().find(name); },
-    [](const WoqJob* job, const char* isa, char* error) {
-      return reporting_to(error, [&] { return engines_for(*job, isa); });
-    },
-    [](const WoqJob* job, char* error) {
-      return reporting_to(error, [&] { return count_candidates(*job); });
-    },
 };
 
 }  // namespace

@@ -1,7 +1,9 @@
-// What `woqgemm tune` and `woqgemm explain` ask of the planner, through ctypes. Questions and
+// The operators through which the tuner and the compiler question the planner. Questions and
 // answers are JSON; python/woqgemm/tuning/native.py is the only caller. None of it is public API.
+#include <algorithm>
 #include <cmath>
 
+#include "arguments.h"
 #include "base/json.h"
 #include "base/names.h"
 #include "base/refuse.h"
@@ -13,11 +15,12 @@
 #include "plan/sharing.h"
 #include "plan/simulation.h"
 #include "plan/tuning.h"
+#include "runtime/aten_int4.h"
 #include "runtime/linear.h"
 #include "tables.h"
 #include "weight/validate.h"
 
-namespace woq {
+namespace woq::ops {
 namespace {
 
 using std::to_string;
@@ -27,8 +30,7 @@ constexpr int kMostCpus = 4096;
 Machine read_machine(const Json& json) {
   const std::string known =
       " isa target fast_bf16_dot cores threads_per_core efficiency_cores domains nodes l1_kib "
-      "l2_kib "
-      "l3_kib ";
+      "l2_kib l3_kib ";
   Machine machine;
   machine.isas = isas_up_to(isa_named("isa", json["isa"].text()));
   for (const Json& member : json.items()) {
@@ -54,7 +56,7 @@ Machine read_machine(const Json& json) {
 }
 
 DType read_dtype(const Json& json) {
-  return static_cast<DType>(json["dtype"].integer(0, static_cast<int>(DType::kFloat16)));
+  return static_cast<DType>(json.integer(0, static_cast<int>(DType::kFloat16)));
 }
 
 Problem read_problem(const Json& json, const Machine& machine) {
@@ -65,10 +67,14 @@ Problem read_problem(const Json& json, const Machine& machine) {
   problem.n = json["n"].integer(1, kMaxFeatures);
   problem.format = format_named("format", json["format"].text());
   problem.depth = round_up(k, info_of(problem.format).depth_unit());
-  problem.has_offsets = info_of(problem.format).has_block_offsets();
+  problem.has_zeros = json["zeros"].flag();
+  problem.has_offsets = json["offsets"].flag() || info_of(problem.format).has_block_offsets();
+  problem.storage =
+      static_cast<Storage>(json["storage"].integer(0, static_cast<int>(Storage::kColumns)));
   check_sizes(problem.format, problem.n, k, group_size);
   problem.group_size = group_size < k ? group_size : 0;
-  problem.x_dtype = problem.y_dtype = read_dtype(json);
+  problem.x_dtype = read_dtype(json["dtype"]);
+  problem.y_dtype = read_dtype(json["out_dtype"]);
   problem.precision = precision_named("precision", json["precision"].text());
   problem.batch_invariant = json["batch_invariant"].flag();
   const auto threads = static_cast<int>(json["threads"].integer(0, kMostCpus));
@@ -93,23 +99,41 @@ std::string describe_host() {
     engines += (engines.empty() ? "" : ", ") + quote(name_of(engine));
   }
   return R"({"cpu": )" + quote(host_cpu_model()) + R"(, "cpus": )" +
-         to_string(host_machine().cpus) + R"(, "path": )" + quote(tuning_path()) +
-         R"(, "version": )" + to_string(kTuningVersion) + R"(, "engines": [)" + engines + "]}";
+         to_string(host_machine().cpus) + R"(, "measured": )" +
+         (host_machine().target.measured ? "true" : "false") + R"(, "path": )" +
+         quote(tuning_path()) + R"(, "version": )" + to_string(kTuningVersion) +
+         R"(, "engines": [)" + engines + "]}";
 }
 
 std::string list_candidates(const Json& question) {
-  const Machine machine = untuned_host();
+  const Machine machine = question["with_table"].flag() ? host_machine() : untuned_host();
   const Problem problem = read_problem(question, machine);
   const std::vector<Plan> plans = candidate_plans(problem, machine);
   std::string list;
+  std::string numbers;
   for (const Plan& plan : plans) {
     // An engine with a third of the speed cannot win, and would take most of the time.
     const int rate = plan.numerics.engine->products_per_cycle;
     if (problem.m > 1 && 3 * rate < plans[0].numerics.engine->products_per_cycle) continue;
     list += (list.empty() ? "" : ", ") + write_choices(choices_of(plan));
+    numbers += (numbers.empty() ? "" : ", ") + to_string(&plan - plans.data());
   }
   return R"({"threads": )" + to_string(available_threads(problem, machine)) +
-         R"(, "group_size": )" + to_string(problem.group_size) + R"(, "plans": [)" + list + "]}";
+         R"(, "group_size": )" + to_string(problem.group_size) + R"(, "plans": [)" + list +
+         R"(], "numbers": [)" + numbers + "]}";
+}
+
+// Those that serve some M. No crossover is above 128 rows.
+std::string list_engines(Problem problem, const Machine& machine) {
+  std::vector<const Engine*> engines;
+  std::string list;
+  for (problem.m = 1; problem.m <= 1024; problem.m += problem.m < 128 ? 1 : problem.m) {
+    const Engine* engine = make_plan(problem, machine).numerics.engine;
+    if (std::find(engines.begin(), engines.end(), engine) != engines.end()) continue;
+    engines.push_back(engine);
+    list += (list.empty() ? "" : ", ") + quote(name_of(*engine));
+  }
+  return R"({"engines": [)" + list + "]}";
 }
 
 // Shares go as parts in a million, since to_string would write a locale's decimal comma.
@@ -127,6 +151,7 @@ std::string answer(const Json& question) {
   const Json* described = question.find("machine");
   const Machine machine = described != nullptr ? read_machine(*described) : host_machine();
   const Problem problem = read_problem(question, machine);
+  if (topic == "engines") return list_engines(problem, machine);
   const Plan plan = make_plan(problem, machine);
   if (topic == "explain") return R"({"text": )" + quote(explain_plan(problem, machine, plan)) + "}";
   Plan dealt_singly = plan;
@@ -144,49 +169,63 @@ Plan read_plan(const Json& question, const Problem& problem) {
   return *plan;
 }
 
-std::string run_calls(const Json& question, const void* const* weights, int64_t weight_bytes,
-                      int64_t calls, const void* x, void* y) {
+// The bytes of a packed weight; or codes and scales, then the zeros and offsets that it has.
+WeightView view_weight(const Json& question, const Problem& asked, const Tensor* operands) {
+  if (asked.storage == Storage::kPacked) return WeightView(view_packed(*operands));
+  QuantizedWeight weight;
+  weight.format = asked.format;
+  weight.group_size = question["group_size"].integer(0, kMaxFeatures);
+  weight.in_features = question["k"].integer(1, kMaxFeatures);
+  weight.codes = view_matrix("codes", *operands++);
+  weight.scales = view_matrix("scales", *operands++);
+  if (asked.has_zeros) weight.zeros = view_matrix("zeros", *operands++);
+  if (question["offsets"].flag()) weight.offsets = view_matrix("offsets", *operands);
+  WeightView view(weight);
+  const int64_t order = question["aten_order"].integer(0, 3);
+  if (order != 0) use_aten_order(view, static_cast<AtenOrder>(order));
+  return view;
+}
+
+void ask_planner_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
+  const auto question = Stack(values).take<std::string>();
+  values[0] = torch::stable::detail::from(answer(Json::parse(question)));
+}
+
+// Multiplies x by each of the weights in turn.
+void run_plan_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
+  Stack stack(values);
+  const auto text = stack.take<std::string>();
+  const auto operands = stack.take<std::vector<Tensor>>();
+  const auto x = stack.take<Tensor>();
+  const auto y = stack.take<Tensor>();
+  const Json question = Json::parse(text);
   const Problem asked = read_problem(question, host_machine());
-  const int64_t k = question["k"].integer(1, kMaxFeatures);
+  const size_t each = asked.storage == Storage::kPacked
+                          ? 1
+                          : 2 + size_t{asked.has_zeros} + size_t{question["offsets"].flag()};
+  const ConstMatrix in = view_matrix("x", x);
+  const ConstMatrix like = view_matrix("y", y);
+  const Matrix out(y.mutable_data_ptr(), like.dtype, like.rows, like.cols, like.row_stride,
+                   like.col_stride);
   Options options;
   options.precision = asked.precision;
+  options.batch_invariant = asked.batch_invariant;
   options.threads = asked.threads;
   Plan plan;
-  for (int64_t call = 0; call < calls; ++call) {
-    const WeightView weight(weights[call], weight_bytes);
-    LinearJob linear({x, asked.x_dtype, asked.m, k}, weight, {y, asked.y_dtype, asked.m, asked.n},
-                     options);
-    if (call == 0) plan = read_plan(question, problem_of(linear.job));
+  for (size_t first = 0; first + each <= operands.size(); first += each) {
+    const WeightView weight = view_weight(question, asked, &operands[first]);
+    LinearJob linear(in, weight, out, options);
+    if (first == 0) plan = read_plan(question, problem_of(linear.job));
     linear.job.plan = &plan;
     run(linear.job);
   }
-  return "{}";
-}
-
-// The text lasts until the thread's next call.
-template <typename Fn>
-const char* reply(const char* question, const Fn& fn) {
-  thread_local std::string text;
-  try {
-    text = fn(Json::parse(question));
-  } catch (const std::exception& error) {
-    text = R"({"error": )" + quote(error.what()) + "}";
-  }
-  return text.c_str();
 }
 
 }  // namespace
-}  // namespace woq
 
-extern "C" WOQ_API const char* woq_tuner_ask(const char* question) {
-  return woq::reply(question, woq::answer);
+STABLE_TORCH_LIBRARY_IMPL(woqgemm, CompositeExplicitAutograd, m) {
+  m.impl("_ask_planner", ask_planner_kernel);
+  m.impl("_run_plan", run_plan_kernel);
 }
 
-// Multiplies dense x by each of `calls` packed weights in turn, into dense y.
-extern "C" WOQ_API const char* woq_tuner_run(const char* question, const void* const* weights,
-                                             int64_t weight_bytes, int64_t calls, const void* x,
-                                             void* y) {
-  return woq::reply(question, [&](const woq::Json& json) {
-    return woq::run_calls(json, weights, weight_bytes, calls, x, y);
-  });
-}
+}  // namespace woq::ops

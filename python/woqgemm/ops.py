@@ -165,6 +165,8 @@ read_tag = define(f"read_tag(Tensor packed) -> ({_LAYOUT}, int out_features)")
 explain = define(f"explain({_WEIGHT}, int m, ScalarType x_dtype, {OPTIONS}) -> str")
 explain_packed = define(f"explain_packed({_PACKED}, int m, ScalarType x_dtype, {OPTIONS}) -> str")
 describe_machine = define("describe_machine() -> str")
+ask_planner = define("_ask_planner(str question) -> str")
+run_plan = define("_run_plan(str question, Tensor[] weights, Tensor x, Tensor(a!) y) -> ()")
 
 # `linear_packed` for when nothing watches the dispatcher. Each argument left out saves about half
 # a microsecond.

@@ -93,11 +93,6 @@ struct WoqRuntime {
   // Micro-kernels are compiled apart from the layers that share them, and are found by name.
   void (*publish_stages)(const char* name, const void* stages);
   const void* (*find_stages)(const char* name);
-
-  // Returns a bit for each row of the engine table that the planner picks at some M. It reads no
-  // operand, only types and N. `isa` names a set of CPU features, or is null for this machine's.
-  int64_t (*engines)(const WoqJob* job, const char* isa, char* error);
-  int32_t (*count_candidates)(const WoqJob* job, char* error);
 };
 
 // Null if the library does not speak this version.

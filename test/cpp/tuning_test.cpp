@@ -77,7 +77,8 @@ TEST(Tuning, Version1StillReads) {
   EXPECT_TRUE(plan.tuned);
   EXPECT_EQ(write_choices(choices_of(plan)),
             R"({"engine": "portable fp32", "mc": 6, "nc": 48, "kc": 384, "fused": false, )"
-            R"("order": "horizontal", "split_k": true, "threads": 2, "domain_chunk": 3})");
+            R"("order": "horizontal", "split_k": true, "threads": 2, "domain_chunk": 3, )"
+            R"("prefetch": 16384})");
   runner.run(plan);
   EXPECT_EQ(find_error(call.y, Reference(call)), "");
 }

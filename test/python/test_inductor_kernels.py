@@ -27,8 +27,8 @@ from torch._inductor.utils import run_and_get_code
 import woqgemm
 from woqgemm import QuantizedWeight, WoqLinear, aten_int4, ops, woq_linear
 from woqgemm.inductor import source
-from woqgemm.inductor.job import Job, Layer
-from woqgemm.inductor.runtime import BoundJob
+from woqgemm.tuning import native
+from woqgemm.tuning.problem import Problem
 
 aten = torch.ops.aten
 K = 64
@@ -325,14 +325,23 @@ def test_the_runtime_reads_aten_int4_as_any_isa_packs_it(order, width, halves, n
     assert torch.equal(aten_int4.to_codes(packed, order), values[:, ::2] + 16 * values[:, 1::2])
 
     scales, offsets = parameters.transpose(0, 1).unbind(-1)
-    job = Job("int4", k, 32, "exact", False, "float32", order, (Layer("", 0, n, ()),))
+    problem = Problem("int4", 32, 3, n, k, "fp32", offsets=True, storage="rows", aten_order=order)
     x = torch.randn(3, k)
-    bound = BoundJob(job, x, [{"codes": packed, "scales": scales, "offsets": offsets}])
-    for candidate in range(bound.count_candidates()):
-        assert_within_rounding(bound.run(candidate)[0], x.double() @ dense.T)
+    for plan in native.candidates(problem)["plans"]:
+        y = torch.full((3, n), torch.nan)
+        native.run(problem, plan, [packed, scales, offsets], x, y)
+        assert_within_rounding(y, x.double() @ dense.T)
 
 
-def test_the_generated_micro_kernels_are_the_ones_that_run(monkeypatch):
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("q2_k", {}),
+        pytest.param("int8", {"group_size": 16, "symmetric": False}, marks=pytest.mark.slow),
+        pytest.param("q4_1", {}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_micro_kernels_that_are_reported_are_the_ones_that_run(monkeypatch, format, options):
     """A table whose few-row kernel adds its product twice doubles the results."""
     render = source.render_micro_kernels
 
@@ -345,9 +354,13 @@ def test_the_generated_micro_kernels_are_the_ones_that_run(monkeypatch):
     monkeypatch.setattr(source, "render_micro_kernels", doubling)
     monkeypatch.setattr(source, "stage_name", source.stage_name.__wrapped__)
     monkeypatch.setattr(source, "render_stages", source.render_stages.__wrapped__)
-    weight, x = QuantizedWeight(*int8_weight(21, K), "int8"), torch.randn(1, K).bfloat16()
+    weight = woqgemm.quantize(torch.randn(21, 256), format, **options)
+    x = torch.randn(1, 256).bfloat16()
     y = compiled(WoqLinear(weight), options={"fx_graph_cache": False})(x)
-    assert_within_rounding(y, 2 * x.double() @ dequantize(weight).T)
+    [entry] = woqgemm.report()
+    own = "micro-kernels of its own" in entry.reason
+    assert own == (weight.group_size == 16)
+    assert_within_rounding(y, (1 + own) * x.double() @ dequantize(weight).T)
 
 
 def test_the_runtime_s_errors_are_exceptions():

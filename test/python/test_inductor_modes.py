@@ -255,8 +255,7 @@ def test_on_a_torch_that_does_not_fit_the_prebuilt_operator_runs(no_grad, monkey
 
 def test_max_autotune_times_once_and_remembers(no_grad, monkeypatch, tmp_path):
     monkeypatch.setattr(autotune, "cache_dir", lambda: str(tmp_path))
-    monkeypatch.setattr(autotune, "_SECONDS", 0)
-    monkeypatch.setattr(autotune, "_MAX_COPIES", 2)
+    monkeypatch.setattr(autotune, "last_cache_bytes", lambda: 1 << 12)
     layer, x = HandWritten(K, 48), torch.randn(5, K)
     with config.patch(fx_graph_cache=False):
         assert_right(layer, x, compiled(layer, mode="max-autotune")(x))
@@ -278,7 +277,7 @@ def test_max_autotune_times_once_and_remembers(no_grad, monkeypatch, tmp_path):
     ],
 )
 def test_max_autotune_keeps_the_fastest(no_grad, monkeypatch, fastest, status, call):
-    seconds = dict.fromkeys(["0", "1", "2", "ATen", "oneDNN"], 2.0) | {fastest: 1.0}
+    seconds = dict.fromkeys(["2", "ATen", "oneDNN"], 2.0) | {fastest: 1.0}
     monkeypatch.setattr(autotune, "_remembered_timings", lambda _: seconds)
     layer, x = HandWritten(K, 48, bias=True), torch.randn(5, K)
     with config.patch(fx_graph_cache=False):

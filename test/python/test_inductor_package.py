@@ -76,7 +76,7 @@ def test_a_package_runs_from_cpp_without_python_or_woqgemm(tmp_path):
         command = [program, path, tmp_path / "out", *map(str, ids)]
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
-    # The second CPU is not the one that the micro-kernels were generated for.
+    # The second CPU is not the one that the package was compiled on.
     for ids, environment in (
         (torch.randint(50, (70,)), {}),
         (torch.tensor([3]), {"WOQGEMM_ISA": "portable"}),

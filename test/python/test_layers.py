@@ -14,11 +14,11 @@ PYTHON = [
     *(
         "quantization",
         "measuring",
+        "tuning",
         "inductor",
         "models",
         "checkpoints",
         "integrations",
-        "tuning",
         "bench",
         "cli",
     ),

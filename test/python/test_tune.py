@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import textwrap
@@ -121,7 +122,9 @@ def test_a_model_is_tuned_once_for_each_distinct_layer(table_path, challenger_wi
     model = torch.nn.Sequential(*(torch.nn.Linear(256, n) for n in (64, 64, 48)))
     model = woqgemm.quantize_model(model, "int4")
     model.dtype = torch.float32
-    monkeypatch.setattr("woqgemm.checkpoints.from_pretrained", lambda *args, **options: model)
+    monkeypatch.setattr(
+        "woqgemm.integrations.pretrained.from_pretrained", lambda *args, **options: model
+    )
     assert main(["tune", "--model", "any", "-m", "1", "--rounds", "6"]) == 0
     keys = [(e["format"], e["group_size"], e["n"], e["k"]) for e in saved(table_path)]
     assert keys == [("int4", 128, 48, 256), ("int4", 128, 64, 256)]
@@ -220,6 +223,20 @@ def test_bad_input_is_named(arguments, machine, cause, tmp_path, capsys):
         argv += ["--machine", str(tmp_path / "machine.json")]
     assert main(argv) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("format", ["int8", "q4_k"])
+def test_explain_agrees_with_itself_on_an_unpacked_weight(format, dtype):
+    weight = woqgemm.quantize(torch.randn(64, 256), format)
+    for m in range(1, 40):
+        text = woqgemm.explain(weight, m, dtype=dtype)
+        fused = re.search(r"fused\n  up to (\d+) row", text)
+        buffered = re.search(r"over (\d+) row", text)
+        assert not fused or m <= int(fused[1]), text
+        assert not buffered or m > int(buffered[1]), text
+        assert ("where they lie" in text) == ("transposing the sums" in text), text
+        assert ("where they lie" in text) != ("packed into scratch" in text), text
 
 
 @pytest.mark.parametrize("machine", MACHINES)

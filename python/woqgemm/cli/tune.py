@@ -62,7 +62,7 @@ def _model_problems(args: argparse.Namespace, threads: int) -> list[Problem]:
 def _rank_engines(args: argparse.Namespace, host: dict[str, Any], table: Table) -> None:
     from woqgemm.tuning import search
 
-    if search.is_ranked(host["cpu"]) and not args.probe:
+    if search.is_ranked(host) and not args.probe:
         return
     peaks = search.measure_peaks(host["engines"])
     for engine, mflops in peaks.items():
@@ -119,11 +119,14 @@ def run(args: argparse.Namespace) -> int:
         for problem in group:
             found = native.candidates(problem)
             plans = found["plans"]
+            trial = Trial(problem, weights)
             try:
-                verdict = search.search(Trial(problem, weights), plans, args.rounds)
+                for plan in plans:
+                    trial.check(plan)
             except WrongResult as error:
                 print(f"woqgemm: error: {error}", file=sys.stderr)
                 return 1
+            verdict = search.search(trial, plans, args.rounds)
             print(_describe(problem, plans, verdict), flush=True)
             gains.append(verdict.speedup if verdict.wins else 1.0)
             entry = {

@@ -1,10 +1,11 @@
-"""Under max-autotune, times our plans against ATen and oneDNN on weights that no cache holds.
+"""Under max-autotune, has the tuner find our best plan, and times it against ATen and oneDNN.
 
 The weights are stand-ins of the same shapes: a graph's own are not there at compile time.
 """
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -20,22 +21,25 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.utils._python_dispatch import _disable_current_modes
 
 from woqgemm import ops
-from woqgemm.codegen import FORMATS, templates_digest
-from woqgemm.measuring.limits import last_cache_bytes
+from woqgemm.codegen import templates_digest
+from woqgemm.measuring.layer import Layer, random_x
+from woqgemm.measuring.limits import copy_count, last_cache_bytes
 from woqgemm.measuring.timing import Timer, interleave, repeating
+from woqgemm.names import DTYPES
+from woqgemm.tuning import native
+from woqgemm.tuning.problem import Problem
+from woqgemm.tuning.search import search
+from woqgemm.tuning.trial import ColdWeights, Trial
 
+from . import job as jobs
 from .dequantization import Operand
-from .job import WEIGHT_OPERANDS, Job, Layer, TunedPlan
 from .match import Linear
 from .nodes import value
-from .runtime import BoundJob
 
 OURS, ATEN, ONEDNN = "woqgemm", "ATen", "oneDNN"
 
-_SECONDS = 0.5  # for one shape, unless the fewest rounds take longer
-_MIN_ROUNDS = 3
-_MAX_COPIES = 512
-# A rival must be this much faster than the planner's choice: less may be noise.
+_ROUNDS = 9
+# A peer must be this much faster: less may be noise.
 _MARGIN = 1.05
 
 
@@ -43,12 +47,7 @@ _MARGIN = 1.05
 class _Question:
     """All that the timings depend on, so that layers of one shape are timed once."""
 
-    job: Job
-    x_dtype: str
-    m: int
-    threads: int
-    packed: bool
-    transposed: bool
+    problem: Problem
     freezing: bool
     peers: tuple[str, ...]
 
@@ -56,7 +55,7 @@ class _Question:
 @dataclass(frozen=True)
 class Verdict:
     winner: str = OURS
-    plan: TunedPlan | None = None
+    plan: jobs.TunedPlan | None = None
     reason: str = ""
 
 
@@ -66,19 +65,15 @@ def choose(siblings: Sequence[Linear], *, freezing: bool) -> Verdict:
     m = rows if isinstance(rows, int) else rows.node.hint
     if not m or "g_idx" in first.operands:
         return Verdict()
-    layers = tuple(Layer("", 0, s.n, tuple(sorted(s.operands.keys() - {"bias"}))) for s in siblings)
+    layers = tuple(jobs.Layer("", 0, s.n, tuple(s.operands)) for s in siblings)
+    problem = dataclasses.replace(first.job, layers=layers).problem(value(first.x).dtype)
+    problem = dataclasses.replace(problem, m=int(m))
     codes = first.operands.get("codes")
-    question = _Question(
-        dataclasses.replace(first.job, layers=layers),
-        str(value(first.x).dtype).removeprefix("torch."),
-        int(m),
-        torch.get_num_threads(),
-        packed=freezing or codes is None,
-        transposed=isinstance(codes, Operand) and codes.is_transposed(),
-        freezing=freezing,
-        # A peer replaces the kernel for every M, so it competes only where M is fixed.
-        peers=_peers(siblings) if isinstance(rows, int) else (),
-    )
+    if codes is not None and not freezing:
+        storage = "columns" if isinstance(codes, Operand) and codes.is_transposed() else "rows"
+        problem = dataclasses.replace(problem, storage=storage, aten_order=first.job.aten_order)
+    # A peer replaces the kernel for every M, so it competes only where M is fixed.
+    question = _Question(problem, freezing, _peers(siblings) if isinstance(rows, int) else ())
     return _verdict(question, _remembered_timings(question))
 
 
@@ -95,16 +90,15 @@ def _peers(siblings: Sequence[Linear]) -> tuple[str, ...]:
 
 
 def _verdict(question: _Question, seconds: dict[str, float]) -> Verdict:
-    plans = {name: time for name, time in seconds.items() if name.isdigit()}
-    best = min(plans, key=lambda name: plans[name] * (1 if name == "0" else _MARGIN))
-    peers = {name: time for name, time in seconds.items() if name not in plans}
-    times = {OURS: plans[best], **peers}
+    [number] = filter(str.isdigit, seconds)
+    times = {OURS if name == number else name: time for name, time in seconds.items()}
     figures = ", ".join(f"{name} {1e3 * time:.3g} ms" for name, time in times.items())
     winner = min(times, key=lambda name: times[name] * (1 if name == OURS else _MARGIN))
+    m, threads = question.problem.m, question.problem.threads
     if winner != OURS:
-        return Verdict(winner, reason=f"{winner} is faster at M = {question.m} ({figures})")
-    reason = f"fastest of {len(plans)} plans at M = {question.m} ({figures})"
-    return Verdict(OURS, TunedPlan(question.m, question.threads, int(best), reason))
+        return Verdict(winner, reason=f"{winner} is faster at M = {m} ({figures})")
+    reason = f"plan {number} is the fastest at M = {m} ({figures})"
+    return Verdict(OURS, jobs.TunedPlan(m, threads, int(number), reason))
 
 
 def _remembered_timings(question: _Question) -> dict[str, float]:
@@ -115,7 +109,7 @@ def _remembered_timings(question: _Question) -> dict[str, float]:
     path = Path(cache_dir(), "woqgemm", f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json")
     with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
         seconds = {name: float(time) for name, time in json.loads(path.read_text()).items()}
-        if "0" in seconds and all(name.isdigit() or name in question.peers for name in seconds):
+        if [name.isdigit() for name in seconds if name not in question.peers] == [True]:
             return seconds
     with _disable_current_modes(), torch.no_grad(), torch.device("cpu"):
         seconds = _measure(question)
@@ -124,85 +118,39 @@ def _remembered_timings(question: _Question) -> dict[str, float]:
     return seconds
 
 
-def _stand_in(job: Job, layer: Layer, generator: torch.Generator) -> dict[str, Tensor]:
-    format = FORMATS[job.format]
-    group_size = job.group_size or format.group_size or job.k
-    shape = (layer.n, -(-job.k // group_size))
-    size = (layer.n, format.code_bytes(job.k))
-    codes = torch.randint(256, size, dtype=torch.uint8, generator=generator)
-    if format.block:
-        # Bytes of this form make halves and E4M3s that are normal.
-        scales = torch.ones(layer.n, int(format.takes_scales))
-        return {"codes": codes & 0x1F | 0x20, "scales": scales}
-    weight = {"codes": codes.view(torch.int8) if format.signed_codes else codes}
-    weight["scales"] = torch.full(shape, 0.01, dtype=torch.bfloat16)
-    if format.e8m0_scales:
-        weight["scales"] = torch.full(shape, 120, dtype=torch.uint8)
-    if "zeros" in layer.operands:
-        weight["zeros"] = torch.ones(shape, dtype=torch.int8)
-    if "offsets" in layer.operands:
-        weight["offsets"] = weight["scales"].clone()
-    return weight
+def _rotating(operands: Sequence[Tensor], call: Callable[..., object]) -> Timer:
+    count = copy_count(sum(operand.nbytes for operand in operands), 2 * last_cache_bytes())
+    copies = itertools.cycle([[operand.clone() for operand in operands] for _ in range(count)])
+    return Timer(repeating(lambda: call(*next(copies))), is_peer=True)
 
 
-def _copies(weights: Sequence[dict[str, Tensor]]) -> list[list[dict[str, Tensor]]]:
-    """Enough to push each one out of the last cache before its turn comes again."""
-    size = sum(tensor.nbytes for weight in weights for tensor in weight.values())
-    count = min(2 * last_cache_bytes() // size + 1, _MAX_COPIES)
-    return [[{k: t.clone() for k, t in w.items()} for w in weights] for _ in range(count)]
-
-
-def _contenders(question: _Question) -> dict[str, Callable[[], object]]:
-    job, generator = question.job, torch.Generator().manual_seed(0)
-    x = torch.randn(question.m, job.k, generator=generator).to(getattr(torch, question.x_dtype))
-    plain = [_stand_in(job, layer, generator) for layer in job.layers]
-    layout = (job.format, job.group_size, job.k)
-
-    def pack(weight: dict[str, Tensor]) -> dict[str, Tensor]:
-        if question.packed:
-            return {"packed": ops.pack(*map(weight.get, WEIGHT_OPERANDS), *layout)}
-        codes = weight["codes"]
-        return {**weight, "codes": codes.t().contiguous().t() if question.transposed else codes}
-
-    def dense(weight: dict[str, Tensor]) -> Tensor:
-        result: Tensor = ops.dequantize(*map(weight.get, WEIGHT_OPERANDS), *layout, None, x.dtype)
-        return result
-
-    def aten(weight: dict[str, Tensor]) -> object:
-        if job.aten_order:
-            return torch._weight_int4pack_mm_for_cpu(
-                x, weight["codes"], job.group_size, weight["p"]
-            )
-        return torch._weight_int8pack_mm(x, weight["codes"], weight["p"])
-
-    def aten_operands(weight: dict[str, Tensor]) -> dict[str, Tensor]:
-        scales = weight["scales"].to(x.dtype)
-        parameters = torch.stack([scales.t()] * 2, dim=-1) if job.aten_order else scales.flatten()
-        return {"codes": weight["codes"], "p": parameters}
-
-    def onednn(weight: dict[str, Tensor]) -> object:
-        matrix = weight["dense"] if question.freezing else dense(weight)
-        return torch.ops.mkldnn._linear_pointwise(x, matrix, None, "none", [], "")
-
-    def peer(
-        call: Callable[[dict[str, Tensor]], object], weights: Sequence[dict[str, Tensor]]
-    ) -> Callable[[], object]:
-        turns = itertools.cycle(_copies(weights))
-        return lambda: [call(weight) for weight in next(turns)]
-
-    bound = [BoundJob(job, x, copy) for copy in _copies([pack(weight) for weight in plain])]
-    turns = itertools.cycle(bound)
-
-    def ours(candidate: int) -> Callable[[], object]:
-        return lambda: next(turns).run(candidate)
-
-    contenders = {str(index): ours(index) for index in range(bound[0].count_candidates())}
-    if ATEN in question.peers:
-        contenders[ATEN] = peer(aten, [aten_operands(weight) for weight in plain])
+def _peer_timers(question: _Question, layer: Layer) -> dict[str, Timer]:
+    problem, timers = question.problem, {}
+    x = random_x(problem.m, problem.k, getattr(torch, DTYPES[problem.dtype]))
+    scales = layer.scales.to(x.dtype)
+    if ATEN in question.peers and layer.integer_bits == 4:
+        timers[ATEN] = _rotating(
+            (layer.codes, torch.stack([scales.t()] * 2, dim=-1)),
+            lambda codes, both: torch._weight_int4pack_mm_for_cpu(
+                x, codes, layer.group_size or layer.k, both
+            ),
+        )
+    elif ATEN in question.peers:
+        int8 = functools.partial(torch._weight_int8pack_mm, x)
+        timers[ATEN] = _rotating((layer.codes, scales.flatten()), int8)
     if ONEDNN in question.peers and _onednn_takes(x.dtype):
-        frozen = [{"dense": dense(weight)} for weight in plain] if question.freezing else plain
-        contenders[ONEDNN] = peer(onednn, frozen)
-    return contenders
+
+        def dense(codes: Tensor) -> Tensor:
+            return dataclasses.replace(layer, codes=codes).weight().dequantize(dtype=x.dtype)
+
+        def onednn(weight: Tensor) -> object:
+            matrix = weight if question.freezing else dense(weight)
+            return torch.ops.mkldnn._linear_pointwise(x, matrix, None, "none", [], "")
+
+        timers[ONEDNN] = _rotating(
+            [dense(layer.codes) if question.freezing else layer.codes], onednn
+        )
+    return timers
 
 
 def _onednn_takes(dtype: torch.dtype) -> bool:
@@ -214,10 +162,16 @@ def _onednn_takes(dtype: torch.dtype) -> bool:
 
 
 def _measure(question: _Question) -> dict[str, float]:
-    """The median seconds a call, for each candidate's number and each peer's name."""
-    # As a peer, each is dropped early if it is hopeless.
-    timers = {
-        name: Timer(repeating(call), is_peer=True) for name, call in _contenders(question).items()
-    }
-    interleave(list(timers.values()), _SECONDS, _MIN_ROUNDS, keep_slow=False)
+    """The median seconds a call, under the number of our best plan and each peer's name."""
+    weights = ColdWeights(question.problem, 2 * last_cache_bytes())
+    trial, found = (
+        Trial(question.problem, weights),
+        native.candidates(question.problem, with_table=True),
+    )
+    verdict = search(trial, found["plans"], _ROUNDS)
+    best = found["plans"].index(verdict.challenger) if verdict.wins else 0
+    ours = trial.timer(found["plans"][best])
+    ours.is_peer = True  # so that a hopeless one is dropped early
+    timers = {str(found["numbers"][best]): ours, **_peer_timers(question, weights.layer)}
+    interleave(list(timers.values()), 0, _ROUNDS, keep_slow=False)
     return {name: statistics.median(timer.samples) for name, timer in timers.items()}

@@ -10,7 +10,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from woqgemm import aten_int4, ops
+from woqgemm import aten_int4, names, ops
+from woqgemm.codegen import FORMATS
+from woqgemm.tuning.problem import Problem
 
 T = TypeVar("T")
 
@@ -61,6 +63,25 @@ class Job:
 
     def encode(self) -> str:
         return json.dumps(dataclasses.asdict(self), separators=(",", ":"))
+
+    def problem(self, x_dtype: torch.dtype) -> Problem:
+        """What the planner sees of one row, if the weights are packed."""
+        short = {name: short for short, name in names.DTYPES.items()}
+        operands = {name for layer in self.layers for name in layer.operands}
+        return Problem(
+            self.format,
+            self.group_size or FORMATS[self.format].group_size,
+            1,
+            max(sum(layer.n for layer in self.layers), 1),
+            max(self.k, 1),
+            short[dtype_name(x_dtype)],
+            self.precision,
+            self.batch_invariant,
+            torch.get_num_threads(),
+            out_dtype=short[self.out_dtype],
+            zeros="zeros" in operands,
+            offsets="offsets" in operands,
+        )
 
     def split(self, operands: Sequence[T]) -> Iterator[tuple[Layer, dict[str, T]]]:
         """Deals the operator's flat list of operands out to the layers."""

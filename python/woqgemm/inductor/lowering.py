@@ -19,7 +19,6 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from woqgemm import ops
-from woqgemm.codegen import KernelSpec
 
 from . import source
 from .cross_target import cross_target
@@ -99,17 +98,17 @@ class _JobTemplate:
         self.x = _in_memory(view(x, [sympy.prod(x.get_size()[:-1]), job.k]))
         inputs = [_in_memory(operand) for operand in operands]
         self.operands = [nodes for _, nodes in job.split(inputs)]
-        dtypes = [{name: t.get_dtype() for name, t in nodes.items()} for nodes in self.operands]
-        self.specs: list[KernelSpec] = []
+        target = cross_target.get()
+        specs = source.specs_for(job, x.get_dtype(), target.isa if target else None)
+        self.engines = ", ".join(spec.engine.name for spec in specs)
         # Contraction would change the bits, which the library's own micro-kernels then keep.
-        if config.cpp.enable_floating_point_contract_flag == "off":
-            isa = target.isa if (target := cross_target.get()) else None
-            self.specs = source.micro_kernels_for(job, x.get_dtype(), dtypes, isa)
+        may = config.cpp.enable_floating_point_contract_flag == "off"
+        may &= all("packed" in operands for operands in self.operands)
+        self.specs = [s for s in specs if target or (may and source.pays_to_specialize(s))]
 
         m, dtype = self.x.get_size()[0], getattr(torch, job.out_dtype)
         layouts = [ir.FixedLayout(_CPU, dtype, [m, sympy.Integer(layer.n)]) for layer in job.layers]
         buffer = _template_buffer(layouts[0], [self.x, *inputs], self.render)
-        buffer.template = self
         self.outputs = [buffer]
         if len(layouts) > 1:
             self.outputs = [ir.MultiOutput(s, buffer, [(list, i)]) for i, s in enumerate(layouts)]
@@ -125,7 +124,7 @@ class _JobTemplate:
             {name: _matrix(kernel, name, node) for name, node in nodes.items()}
             for nodes in self.operands
         ]
-        specs = self._define_micro_kernels()
+        self._define_micro_kernels()
         layers = []
         for members, nodes in self._stores(epilogue):
             layer = functools.partial(
@@ -137,11 +136,11 @@ class _JobTemplate:
             else:
                 layers.append(layer(y=kernel.args.output(outputs[0].get_name())))
             for index in members if cross_target.get() is None else ():
-                self._report(index, nodes, specs)
+                self._report(index, nodes)
         if target := cross_target.get():
             parameters, arguments, _ = kernel.args.cpp_argdefs()
-            target.add(parameters, arguments, self.job, x, layers, specs)
-        return source.render_layers(_unit(kernel), self.job, x, layers, specs)
+            target.add(parameters, arguments, self.job, x, layers, self.specs)
+        return source.render_layers(_unit(kernel), self.job, x, layers, self.specs)
 
     def _stores(self, epilogue: Sequence[Any]) -> list[tuple[list[int], list[Any]]]:
         """Sorts the layers and the fused nodes into sets that need nothing from each other."""
@@ -164,17 +163,13 @@ class _JobTemplate:
             for members in sets
         )
 
-    def _define_micro_kernels(self) -> list[KernelSpec]:
-        templates = (getattr(operation, "template", None) for operation in V.graph.operations)
-        wanted = {s for t in templates if isinstance(t, _JobTemplate) for s in t.specs}
-        specs = [source.shared_with(spec, wanted) for spec in self.specs]
+    def _define_micro_kernels(self) -> None:
         scheduling: Any = V.graph.scheduler.get_backend(_CPU)
-        for spec in specs:
+        for spec in self.specs:
             text = source.render_stages(spec, _KERNEL_NAME, V.graph.aot_mode)
             scheduling.define_kernel(text, [], KernelArgs())
-        return specs
 
-    def _report(self, index: int, nodes: Sequence[Any], specs: Sequence[KernelSpec]) -> None:
+    def _report(self, index: int, nodes: Sequence[Any]) -> None:
         job, layer = self.job, self.job.layers[index]
         siblings = [other.name.rpartition(".")[2] for other in job.layers if other is not layer]
         steps = ["bias"] * ("bias" in layer.operands) + _operation_names(self.origin, nodes)
@@ -183,6 +178,8 @@ class _JobTemplate:
             facts.append(f"shares x with {', '.join(siblings)}")
         if steps:
             facts.append(f"store does {', '.join(steps)}")
+        if self.specs:
+            facts.append("micro-kernels of its own")
         if job.plan:
             facts.append(job.plan.reason)
         m = V.graph.sizevars.simplify(self.x.get_size()[0])
@@ -194,7 +191,7 @@ class _JobTemplate:
             layer.n,
             job.k,
             str(m) if m.is_Integer else "dynamic",
-            ", ".join(spec.engine.name for spec in specs),
+            self.engines,
         )
         record(job.graph, layer.position, entry)
 

@@ -25,7 +25,7 @@ class Entry:
     out_features: int = 0
     in_features: int = 0
     rows: str = ""  # the graph's M: a number, or "dynamic"
-    engines: str = ""  # those that were generated for it, such as "avx2_int16"
+    engines: str = ""  # those that serve it at some M, such as "avx2_int16"
 
 
 class Report(tuple[Entry, ...]):

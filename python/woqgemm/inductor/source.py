@@ -1,9 +1,8 @@
 """Renders the C++ of templates/inductor/. It knows nothing of Inductor's IR."""
 
-import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,9 +10,9 @@ import torch
 from woqgemm import ops
 from woqgemm.codegen import FORMATS, KernelSpec, render, render_micro_kernels
 from woqgemm.names import PRECISIONS
+from woqgemm.tuning import native
 
-from . import runtime
-from .job import DTYPES, Job, Layer, dtype_name
+from .job import DTYPES, Job, dtype_name
 
 
 @dataclass(frozen=True)
@@ -59,41 +58,29 @@ class Unit:
         )
 
 
-def _corrections(job: Job, layer: Layer, dtypes: Mapping[str, torch.dtype]) -> tuple[bool, bool]:
-    """Whether the micro-kernels must apply zero points, and offsets."""
-    if "packed" in layer.operands:
-        # Only the bytes can tell. The library's micro-kernels take over if the guess is wrong.
-        return job.format == "int4", False
-    zeros = dtypes.get("zeros")
-    return zeros is not None, "offsets" in dtypes or (zeros is not None and zeros.itemsize > 1)
+def pays_to_specialize(spec: KernelSpec) -> bool:
+    """A block of one step has no loop. Nothing else gains: see benchmarks/generated_kernels.py."""
+    return spec.group_size % 32 == 16 and bool(spec.engine.register_panels)
 
 
-def micro_kernels_for(
-    job: Job, x_dtype: torch.dtype, dtypes: Sequence[Mapping[str, torch.dtype]], isa: str | None
-) -> list[KernelSpec]:
-    """One for each engine that the planner picks for the job at some M."""
-    needs = [_corrections(job, *pair) for pair in zip(job.layers, dtypes, strict=True)]
-    zeros, offsets = map(any, zip(*needs, strict=True))
-    group_size = job.group_size if job.group_size < job.k else 0
+def specs_for(job: Job, x_dtype: torch.dtype, isa: str | None) -> list[KernelSpec]:
+    """One for each engine that the planner picks for the job at some M.
+
+    Only a packed weight's bytes tell what parameters it has, so each takes all that it might.
+    """
+    row, problem = FORMATS[job.format], job.problem(x_dtype)
+    engines = native.engines(problem, {"isa": isa, "cores": 1} if isa else None)
     return [
         KernelSpec(
             job.format,
-            engine.isa.name,
-            engine.arithmetic.name,
-            k=job.k,
-            group_size=group_size,
-            zeros=zeros,
-            offsets=offsets,
+            engine_isa,
+            arithmetic,
+            group_size=problem.group_size if problem.group_size < job.k else 0,
+            zeros=row.takes_zeros,
+            offsets=row.block is None,
         )
-        for engine in runtime.engines(job, x_dtype, isa)
+        for engine_isa, arithmetic in map(str.split, engines)
     ]
-
-
-def shared_with(spec: KernelSpec, others: Iterable[KernelSpec]) -> KernelSpec:
-    """`spec`, left general in K if that lets it serve some of `others` too."""
-    general = dataclasses.replace(spec, k=None)
-    depths = {other.k for other in others if dataclasses.replace(other, k=None) == general}
-    return spec if depths <= {spec.k} else general
 
 
 @functools.cache

@@ -1,12 +1,11 @@
 """Calls csrc/torch/tuner.cpp. A plan is a dict, in the form that the tuning table keeps."""
 
-import ctypes
-import functools
 import json
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from woqgemm import ops
 from woqgemm.tuning.problem import Problem
@@ -14,48 +13,39 @@ from woqgemm.tuning.problem import Problem
 Plan = dict[str, Any]
 
 
-@functools.cache
-def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(ops.LIBRARY_PATH))
-    text, address, size = ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64
-    library.woq_tuner_ask.argtypes = [text]
-    library.woq_tuner_run.argtypes = [text, address, size, size, address, address]
-    library.woq_tuner_ask.restype = library.woq_tuner_run.restype = text
-    return library
-
-
-def _call(function: Any, question: dict[str, Any], *operands: Any) -> dict[str, Any]:
-    reply = function(json.dumps(question).encode(), *operands)
-    answer: dict[str, Any] = json.loads(reply.decode(errors="surrogateescape"))
-    if "error" in answer:
-        raise ValueError(answer["error"])
+def _ask(topic: str, problem: Problem | None = None, **more: Any) -> dict[str, Any]:
+    question = {"topic": topic, **(problem.encode() if problem else {})}
+    question |= {name: value for name, value in more.items() if value is not None}
+    with _disable_current_modes():  # the compiler asks while it traces
+        answer: dict[str, Any] = json.loads(ops.ask_planner(json.dumps(question)))
     return answer
 
 
-def _ask(topic: str, problem: Problem | None = None, machine: Any = None) -> dict[str, Any]:
-    question = {"topic": topic, **(problem.encode() if problem else {})}
-    if machine is not None:
-        question["machine"] = machine
-    return _call(_library().woq_tuner_ask, question)
-
-
 def host() -> dict[str, Any]:
-    """Its `cpu` model, usable `cpus` and `engines`, and the `path` and `version` of its table."""
+    """Its `cpu`, if `measured`, its `cpus` and `engines`, and its table's `path` and `version`."""
     return _ask("host")
 
 
-def candidates(problem: Problem) -> dict[str, Any]:
-    """The `plans` to time, the default first, and the `threads` and `group_size` of their key."""
-    return _ask("candidates", problem)
+def candidates(problem: Problem, *, with_table: bool = False) -> dict[str, Any]:
+    """The `plans` to time, the default first, and the `threads` and `group_size` of their key.
+
+    With the table, their `numbers` are those by which a generated kernel asks for one.
+    """
+    return _ask("candidates", problem, with_table=with_table)
+
+
+def engines(problem: Problem, machine: Any = None) -> list[str]:
+    """Those that the planner picks at some M, each as "<isa> <arithmetic>"."""
+    return list(_ask("engines", problem, machine=machine)["engines"])
 
 
 def explain(problem: Problem, machine: Any = None) -> str:
-    return str(_ask("explain", problem, machine)["text"])
+    return str(_ask("explain", problem, machine=machine)["text"])
 
 
 def simulate(problem: Problem, machine: Any = None) -> dict[str, Any]:
     """The `plan`, and a model of its schedule: `remapped`, and with tiles dealt `round_robin`."""
-    return _ask("simulate", problem, machine)
+    return _ask("simulate", problem, machine=machine)
 
 
 def run(
@@ -67,8 +57,6 @@ def run(
     *,
     split_every_tile: bool = False,
 ) -> None:
-    """Multiplies x by each of the packed weights in turn. x and y are dense, as `problem` says."""
+    """Multiplies x by each weight in turn. `weights` has the operands of one after the other."""
     question = {**problem.encode(), "plan": plan, "split_every_tile": split_every_tile}
-    addresses = (ctypes.c_void_p * len(weights))(*(weight.data_ptr() for weight in weights))
-    operands = (addresses, weights[0].nbytes, len(weights), x.data_ptr(), y.data_ptr())
-    _call(_library().woq_tuner_run, question, *operands)
+    ops.run_plan(json.dumps(question), weights, x, y)

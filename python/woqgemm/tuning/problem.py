@@ -34,7 +34,7 @@ MACHINES: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Problem:
-    """x is [m, k] and the weight is packed. x and y have one dtype."""
+    """x is [m, k], and the weight [n, k]."""
 
     format: str
     group_size: int  # 0 is one group a row
@@ -45,9 +45,18 @@ class Problem:
     precision: str = "auto"
     batch_invariant: bool = False
     threads: int = 0  # 0 is one for each core
+    out_dtype: str = ""  # by default x's
+    zeros: bool = False
+    offsets: bool = False
+    storage: str = "packed"  # or in place, as "rows" or "columns"
+    aten_order: int = 0
 
     def encode(self) -> dict[str, Any]:
-        return {**asdict(self), "dtype": list(DTYPES).index(self.dtype)}
+        return asdict(self) | {
+            "dtype": list(DTYPES).index(self.dtype),
+            "out_dtype": list(DTYPES).index(self.out_dtype or self.dtype),
+            "storage": ("packed", "rows", "columns").index(self.storage),
+        }
 
     def __str__(self) -> str:
         return f"{self.format} {self.n}x{self.k} M={self.m}"

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from woqgemm.measuring.limits import Probes
 from woqgemm.measuring.timing import Unavailable, interleave
@@ -13,9 +14,6 @@ from woqgemm.tuning.trial import Trial
 _FINALISTS = 3
 _LEAST_GAIN = 1.02
 _SIGNIFICANCE = 0.02
-
-# The built-in ranking of the engines was measured on these.
-_RANKED_CPUS = ("(family 25, model 1)",)
 
 
 @dataclass(frozen=True)
@@ -34,9 +32,7 @@ def beats_noise(speedups: Sequence[float]) -> bool:
 
 
 def search(trial: Trial, plans: Sequence[Plan], rounds: int) -> Verdict:
-    """Checks every plan, and lets the fastest challenge the first for `rounds` rounds."""
-    for plan in plans:
-        trial.check(plan)
+    """Lets the fastest plan challenge the first for `rounds` rounds."""
     default, *others = plans
     field = [(trial.timer(plan), plan) for plan in others]
     # Noise only ever adds time, so of a few samples the least says most.
@@ -54,8 +50,9 @@ def search(trial: Trial, plans: Sequence[Plan], rounds: int) -> Verdict:
     return Verdict(challenger, seconds, statistics.median(speedups), beats_noise(speedups))
 
 
-def is_ranked(cpu: str) -> bool:
-    return cpu.endswith(_RANKED_CPUS)
+def is_ranked(host: dict[str, Any]) -> bool:
+    """Whether the built-in ranking of the engines was measured on such a CPU."""
+    return bool(host["measured"])
 
 
 def measure_peaks(engines: Sequence[str]) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Runs one layer under given plans, with weights that come from memory and not from a cache."""
 
+import functools
 import itertools
 
 import torch
@@ -18,6 +19,7 @@ from woqgemm.names import DTYPES
 from woqgemm.tuning import native
 from woqgemm.tuning.native import Plan
 from woqgemm.tuning.problem import Problem
+from woqgemm.weights import QuantizedWeight
 
 
 class WrongResult(Exception):
@@ -28,15 +30,38 @@ class ColdWeights:
     """Copies of a random weight for a problem of any M, which together pass the last cache."""
 
     def __init__(self, problem: Problem, cold_bytes: int) -> None:
-        layer = random_layer(problem.format, problem.group_size or None, problem.n, problem.k)
-        source = layer.weight()
-        copies = [source.pack().data for _ in range(copy_count(layer.nbytes, cold_bytes))]
-        self.nbytes = layer.nbytes
-        self.reference = Reference(layer)
-        self._copies = itertools.cycle(copies)
+        sizes = (problem.group_size or None, problem.n, problem.k)
+        self.layer = random_layer(problem.format, *sizes, zeros=problem.zeros)
+        self.nbytes = self.layer.nbytes
+        source = self.layer.weight()
+        if problem.offsets:
+            source = QuantizedWeight(
+                source.codes,
+                source.scales,
+                source.format,
+                group_size=source.group_size,
+                zeros=source.zeros,
+                offsets=torch.zeros(source.scales.shape, dtype=torch.bfloat16),
+                in_features=problem.k,
+            )
+
+        def copy() -> list[Tensor]:
+            if problem.storage == "packed":
+                return [source.pack().data]
+            codes = (
+                source.codes.t().contiguous().t() if problem.storage == "columns" else source.codes
+            )
+            operands = (codes, source.scales, source.zeros, source.offsets)
+            return [operand.clone() for operand in operands if operand is not None]
+
+        self._copies = itertools.cycle([copy() for _ in range(copy_count(self.nbytes, cold_bytes))])
+
+    @functools.cached_property
+    def reference(self) -> Reference:
+        return Reference(self.layer)
 
     def take(self, count: int) -> list[Tensor]:
-        return list(itertools.islice(self._copies, count))
+        return [operand for copy in itertools.islice(self._copies, count) for operand in copy]
 
 
 class Trial:
@@ -44,7 +69,9 @@ class Trial:
         self._problem = problem
         self._weights = weights
         self._x = random_x(problem.m, problem.k, getattr(torch, DTYPES[problem.dtype]))
-        self._y = self._x.new_empty(problem.m, problem.n)
+        self._y = self._x.new_empty(
+            problem.m, problem.n, dtype=getattr(torch, DTYPES[problem.out_dtype or problem.dtype])
+        )
         self._results: dict[str, Tensor] = {}  # each engine's first
 
     def _run(self, plan: Plan, calls: int, split_every_tile: bool) -> float:
