@@ -1,9 +1,11 @@
-"""Quantizes a small language model to int8, compiles it, and races it against the float model."""
+"""Quantizes a small language model to int8, races it against the float one, and compiles a part."""
 
 import argparse
 import copy
+import itertools
 import statistics
 import sys
+import tempfile
 import time
 from typing import Any
 
@@ -11,14 +13,13 @@ import torch
 import transformers
 
 import woqgemm
-from woqgemm.models import decode
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 TIMED_TOKENS = 16
 
 
-def load(names: tuple[str, ...]) -> tuple[Any, Any]:
-    """Returns the first model that can be had and its tokenizer, or a seeded Llama and None."""
+def load(names: tuple[str, ...], spare: str) -> tuple[str, Any, Any]:
+    """The name, model and tokenizer of the first to be had, or a seeded Llama, saved in `spare`."""
     for name in names:
         try:
             model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
@@ -27,7 +28,7 @@ def load(names: tuple[str, ...]) -> tuple[Any, Any]:
             print(f"{name} is not to be had: {str(error).splitlines()[0]}")
         else:
             print(f"Model: {name}")
-            return model.eval(), tokenizer
+            return name, model, tokenizer
     print("No model could be downloaded. Running a small seeded Llama, which answers in token ids.")
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
@@ -37,7 +38,9 @@ def load(names: tuple[str, ...]) -> tuple[Any, Any]:
         num_hidden_layers=4,
         num_attention_heads=8,
     )
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval(), None
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.save_pretrained(spare)
+    return spare, model, None
 
 
 def encode(tokenizer: Any, prompt: str) -> list[int]:
@@ -62,14 +65,25 @@ class IdStreamer:
         print()
 
 
-def seconds_a_token(decoder: decode.Decoder, prompt: torch.Tensor, capacity: int) -> list[float]:
-    """Times a few tokens of the greedy answer."""
-    logits, times = decoder.start(prompt, capacity), []
-    for _ in range(TIMED_TOKENS):
-        start = time.perf_counter()
-        logits = decoder.step(decode.most_likely(logits))
-        times.append(time.perf_counter() - start)
-    return times
+def generate(model: Any, prompt: torch.Tensor, count: int, **options: Any) -> None:
+    mask = torch.ones_like(prompt)
+    model.generate(prompt, attention_mask=mask, max_new_tokens=count, do_sample=False, **options)
+
+
+class Clock(list[float]):
+    """A streamer that notes when the prompt comes, and then each token."""
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def seconds_a_token(model: Any, prompt: torch.Tensor) -> list[float]:
+    clock = Clock()
+    generate(model, prompt, TIMED_TOKENS, eos_token_id=None, streamer=clock)
+    return [after - before for before, after in itertools.pairwise(clock[1:])]
 
 
 def main() -> int:
@@ -83,37 +97,35 @@ def main() -> int:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    float_model, tokenizer = load((args.model,) if args.model else MODELS)
+    with tempfile.TemporaryDirectory() as spare:
+        name, float_model, tokenizer = load((args.model,) if args.model else MODELS, spare)
+        model = woqgemm.from_pretrained(name, "int8", dtype=torch.bfloat16)
     prompt = torch.tensor([encode(tokenizer, args.prompt)])
     capacity = prompt.shape[1] + max(args.tokens, TIMED_TOKENS)
     if capacity > (context := getattr(float_model.config, "max_position_embeddings", capacity)):
         parser.error(f"the prompt and the answer need {capacity} tokens; the model takes {context}")
 
-    model = woqgemm.quantize_model(copy.deepcopy(float_model), "int8")
-    print("Quantized to int8. Compiling; the first time, this takes about a minute.", flush=True)
-    # This is torch.compile(..., backend="woqgemm"), on one layer that serves for all.
-    compiled = decode.decoder_for(model, capacity, compile=True)
-    seconds_a_token(compiled, prompt, capacity)
-
     print(f"\n> {args.prompt}")
     streamer: Any = IdStreamer()
     if tokenizer is not None:
         streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    decode.generate(model, prompt, args.tokens, streamer=streamer, decoder=compiled)
+    generate(model, prompt, args.tokens, streamer=streamer)
 
-    decoders = {
-        "bf16, eager": decode.ForwardDecoder(float_model),
-        "fp32, eager": decode.ForwardDecoder(copy.deepcopy(float_model).float()),
-        "int8, eager": decode.ForwardDecoder(model),
-        "int8, compiled": compiled,
-    }
-    times: dict[str, list[float]] = {name: [] for name in decoders}
-    for name in [*decoders, *reversed(decoders)]:  # in turns, as a machine's speed drifts
-        times[name] += seconds_a_token(decoders[name], prompt, capacity)
-    print(f"\nDecoding on {torch.get_num_threads()} threads:")
+    models = {"bf16": float_model, "fp32": copy.deepcopy(float_model).float(), "int8": model}
+    times: dict[str, list[float]] = {name: [] for name in models}
+    for name in [*models, *reversed(models)]:  # in turns, as a machine's speed drifts
+        times[name] += seconds_a_token(models[name], prompt)
+    print(f"\nDecoding through `generate`, on {torch.get_num_threads()} threads:")
     for name, samples in times.items():
-        print(f"  {name:<16}{1 / statistics.median(samples):7.1f} tokens/s")
-    print(f"\nThe compiled kernels that ran:\n{woqgemm.report()}")
+        print(f"  {name:<6}{1 / statistics.median(samples):7.1f} tokens/s")
+
+    mlps = [module for name, module in model.named_modules() if name.endswith(".mlp")]
+    if mlps:
+        print("\nCompiling one MLP; the first time, this takes about half a minute.", flush=True)
+        x = torch.randn(1, 8, model.config.hidden_size, dtype=torch.bfloat16)
+        with torch.no_grad():
+            torch.compile(mlps[0], backend="woqgemm")(x)
+        print(woqgemm.report())
     return 0
 
 

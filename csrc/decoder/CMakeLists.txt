@@ -1,5 +1,5 @@
 # What a decoder layer computes around its products. The operators are its only user.
-add_library(woq_decoder STATIC attention.cpp blocks.cpp stages.cpp)
+add_library(woq_decoder STATIC attention.cpp blocks.cpp experts.cpp stages.cpp)
 target_link_libraries(woq_decoder PUBLIC woq_core)
 
 # Compiles the kernels once more, into the table `isa`_stages. More arguments are compiler flags.

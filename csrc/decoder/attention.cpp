@@ -24,6 +24,7 @@ struct Task {
   int count;
   // For few queries:
   int first_key = 0;
+  int keys = 0;
   int64_t partials = -1;  // where the first query's partial goes
   int64_t stride = 0;
 };
@@ -54,7 +55,7 @@ class Attending {
 
   void run(int threads) {
     parallel_for(tasks_.size(), products_ < kParallelFrom ? 1 : threads,
-                 [&](int64_t index) { run(tasks_[index]); });
+                 [&](int64_t index) { run_task(index); });
     parallel_for(joins_.size(), partial_floats_ < kParallelFrom ? 1 : threads, [&](int64_t index) {
       const Join& join = joins_[index];
       stages_.join(partials_.data() + join.partials, join.count, problem_.v.size, join.out,
@@ -100,18 +101,21 @@ class Attending {
     }
   }
 
-  // Chunks let more threads work than there are heads. Their size is fixed, and so are the bits.
+  // Chunks let more threads work than there are heads. They do not depend on the thread count.
   void add_chunks(const Sequence& sequence, int64_t head) {
     const int64_t floats = sizeof(Partial) / sizeof(float) + problem_.v.size;
     for (int64_t position = 0; position < sequence.queries; ++position) {
       const Visible& visible = visible_[place_of(sequence, position)];
       const int chunks = ceil_div(visible.end - visible.begin, kChunkKeys);
       const int64_t stride = chunks * floats;
+      // Equal parts, so that each has the time to fetch the next.
+      const int keys = chunks == 0 ? 0 : ceil_div(visible.end - visible.begin, chunks);
       for (int chunk = 0; chunk < chunks; ++chunk) {
+        const int first_key = visible.begin + chunk * keys;
         for (int64_t i = 0; i < group_; i += kFewQueries) {
           tasks_.push_back({&sequence, head, position * group_ + i,
-                            static_cast<int>(std::min<int64_t>(kFewQueries, group_ - i)),
-                            visible.begin + chunk * kChunkKeys,
+                            static_cast<int>(std::min<int64_t>(kFewQueries, group_ - i)), first_key,
+                            std::min(keys, visible.end - first_key),
                             partial_floats_ + i * stride + chunk * floats, stride});
         }
       }
@@ -129,7 +133,24 @@ class Attending {
             heads.position_stride, indexed ? problem_.key_rows + sequence.first_key : nullptr};
   }
 
-  void run(const Task& task) {
+  // The tasks of a chunk fetch the next one's keys and values, each product an equal share.
+  void find_ahead(size_t index, Ahead (&ahead)[2]) const {
+    const int64_t turns = ceil_div(group_, kFewQueries);
+    const int64_t turn = tasks_[index].first % group_ / kFewQueries;
+    if (index - turn + turns >= tasks_.size()) return;
+    const Task& next = tasks_[index - turn + turns];
+    for (int i = 0; i < 2; ++i) {
+      const Heads& heads = 2 * turn + i < turns ? problem_.k : problem_.v;
+      const int64_t part = (2 * turn + i) % turns;
+      const int begin = next.keys * part / turns;
+      const int end = next.keys * (part + 1) / turns;
+      ahead[i] = {rows_of(heads, next), next.first_key + begin, end - begin,
+                  static_cast<int>(heads.size * size_of(problem_.dtype))};
+    }
+  }
+
+  void run_task(size_t index) {
+    const Task& task = tasks_[index];
     const Head head{rows_of(problem_.k, task),
                     rows_of(problem_.v, task),
                     static_cast<int>(problem_.k.size),
@@ -141,8 +162,10 @@ class Attending {
       queries[i] = query_of(*task.sequence, task.head, task.first + i);
     }
     if (task.partials < 0) return stages_.attend_many(head, queries, task.count);
-    stages_.attend_few(head, queries, task.count, task.first_key, &partials_[task.partials],
-                       task.stride);
+    Ahead ahead[2] = {};
+    find_ahead(index, ahead);
+    stages_.attend_few(head, queries, task.count, task.first_key, task.first_key + task.keys, ahead,
+                       &partials_[task.partials], task.stride);
   }
 
   const Attention& problem_;

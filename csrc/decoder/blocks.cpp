@@ -1,6 +1,9 @@
 #include "decoder/blocks.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <vector>
 
 #include "base/memory.h"
 #include "base/parallel.h"
@@ -105,10 +108,7 @@ void project_heads(const ConstMatrix& x, const Norm& norm, const std::array<Line
       layers[i].y = block_of(y[i], first);
     }
     const ConstMatrix input = normed(block_of(x, first), norm, options.threads);
-    // Recipes often give the values more bits. Queries and keys then still share their x.
-    const int together = shares_x(job_of(input, layers, 3, options)) ? 3 : 2;
-    run(job_of(input, layers, together, options));
-    if (together == 2) run(job_of(input, layers + 2, 1, options));
+    run(job_of(input, layers, 3, options));
 
     for_rows(layers[0].y, options.threads, [&](int64_t row) {
       const int64_t position = (first + row) % angles.cos.rows;
@@ -151,6 +151,38 @@ void add_gated_mlp(const ConstMatrix& x, const Norm& norm, const std::array<Line
     layer.context = &store;
     run(job_of(normed(block, norm, options.threads), &layer, 1, options));
     add_linear(store.y, down, block, block_of(y, first), options);
+  }
+}
+
+void route(const ConstMatrix& x, const ConstMatrix& router, bool among_chosen, const Matrix& index,
+           const Matrix& weights, int threads) {
+  const Stages& stages = host_stages();
+  const int64_t experts = router.rows;
+  std::vector<float> scores(x.rows * experts);
+  for_rows(router, threads, [&](int64_t expert) {
+    for (int64_t row = 0; row < x.rows; ++row) {
+      scores[row * experts + expert] =
+          stages.dot(address_of(x, row, 0), address_of(router, expert, 0), x.cols, x.dtype);
+    }
+  });
+  std::vector<int64_t> order(experts);
+  for (int64_t row = 0; row < x.rows; ++row) {
+    const float* own = &scores[row * experts];
+    // A NaN ranks first, which keeps the order strict and makes every weight NaN.
+    const auto rank = [&](int64_t i) {
+      return std::pair(std::isnan(own[i]) ? INFINITY : own[i], -i);
+    };
+    std::iota(order.begin(), order.end(), 0);
+    std::partial_sort(order.begin(), order.begin() + index.cols, order.end(),
+                      [&](int64_t a, int64_t b) { return rank(a) > rank(b); });
+    const auto share = [&](int64_t place) { return std::exp(own[order[place]] - own[order[0]]); };
+    float total = 0;
+    for (int64_t place = 0; place < (among_chosen ? index.cols : experts); ++place)
+      total += share(place);
+    for (int64_t place = 0; place < index.cols; ++place) {
+      static_cast<int64_t*>(index.data)[row * index.cols + place] = order[place];
+      static_cast<float*>(weights.data)[row * index.cols + place] = share(place) / total;
+    }
   }
 }
 

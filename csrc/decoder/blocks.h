@@ -41,6 +41,12 @@ void add_linear(const ConstMatrix& x, const Linear& linear, const ConstMatrix& r
 void add_gated_mlp(const ConstMatrix& x, const Norm& norm, const std::array<Linear, 3>& linears,
                    const Matrix& y, const Options& options);
 
+// Gives each row of x the experts whose rows of `router` have the largest products with it, as many
+// as `index` has columns, and their shares of a softmax: over those alone if `among_chosen`.
+// `index` is int64, and `weights` fp32.
+void route(const ConstMatrix& x, const ConstMatrix& router, bool among_chosen, const Matrix& index,
+           const Matrix& weights, int threads);
+
 }  // namespace woq::decoder
 
 #endif  // WOQ_DECODER_BLOCKS_H_

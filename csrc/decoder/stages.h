@@ -51,13 +51,22 @@ struct Partial {
   float total;
 };
 
+// Rows to fetch from memory while others are worked on: `count` of them, from `begin`.
+struct Ahead {
+  HeadRows rows;
+  int begin;
+  int count;
+  int bytes;  // of a row
+};
+
 struct Stages {
   int many_queries;  // what attend_many takes at most
 
-  // Up to kFewQueries that see the same keys, on at most kChunkKeys of those from `begin`. Each
-  // writes a Partial and its sums, `stride` floats after the last one's.
-  void (*attend_few)(const Head& head, const Query* queries, int count, int begin, float* partials,
-                     int64_t stride);
+  // Up to kFewQueries that see the same keys, on at most kChunkKeys of those, begin to end. Each
+  // writes a Partial and its sums, `stride` floats after the last one's. Each of the two products
+  // fetches one of `ahead`.
+  void (*attend_few)(const Head& head, const Query* queries, int count, int begin, int end,
+                     const Ahead (&ahead)[2], float* partials, int64_t stride);
   // Joins the `count` consecutive partials of a query.
   void (*join)(const float* partials, int count, int value_size, std::byte* out, DType dtype);
   void (*attend_many)(const Head& head, const Query* queries, int count);
@@ -68,6 +77,7 @@ struct Stages {
   // Turns the pairs (x[i], x[i + size / 2]) of each of `heads` consecutive heads, in place.
   void (*rotate)(std::byte* x, int64_t heads, int64_t size, const std::byte* cos,
                  const std::byte* sin, DType dtype);
+  float (*dot)(const std::byte* a, const std::byte* b, int64_t size, DType dtype);
   // out = silu(gate) * up
   void (*gate)(const float* gate, const float* up, int64_t size, std::byte* out, DType dtype);
   void (*add)(const float* values, const std::byte* residual, int64_t size, std::byte* out,

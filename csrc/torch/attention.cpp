@@ -9,6 +9,7 @@
 #include <limits>
 
 #include "arguments.h"
+#include "attention.h"
 #include "decoder/stages.h"
 #include "weight/check.h"
 #include "weight/elements.h"
@@ -80,53 +81,26 @@ Tensor run(const decoder::Attention& problem) {
   return result;
 }
 
-// `Tensor q, Tensor k, Tensor v, float scale`
-struct AttentionArguments {
-  explicit AttentionArguments(Stack& stack)
-      : q(stack.take<Tensor>()),
-        k(stack.take<Tensor>()),
-        v(stack.take<Tensor>()),
-        scale(stack.take<double>()) {}
-
-  decoder::Attention view() {
-    const int32_t number = dtype_number(q);
-    const DType dtype = parse_dtype("q", number);
-    check_activation_type("q", dtype);
-    decoder::Attention problem{view_heads("q", q, number), view_heads("k", k, number),
-                               view_heads("v", v, number), dtype,
-                               static_cast<float>(scale),  {}};
-    check_shapes(problem);
-    return problem;
-  }
-
-  Tensor q, k, v;
-  double scale;
-};
+decoder::Attention view_problem(Tensor& q, Tensor& k, Tensor& v, double scale) {
+  const int32_t number = dtype_number(q);
+  const DType dtype = parse_dtype("q", number);
+  check_activation_type("q", dtype);
+  decoder::Attention problem{view_heads("q", q, number), view_heads("k", k, number),
+                             view_heads("v", v, number), dtype,
+                             static_cast<float>(scale),  {}};
+  check_shapes(problem);
+  return problem;
+}
 
 void attend_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
   Stack stack(values);
-  AttentionArguments arguments(stack);
+  auto q = stack.take<Tensor>();
+  auto k = stack.take<Tensor>();
+  auto v = stack.take<Tensor>();
+  const auto scale = stack.take<double>();
   auto mask = stack.take<OptionalTensor>();
   const auto causal = stack.take<bool>();
-
-  decoder::Attention problem = arguments.view();
-  problem.causal = causal;
-  const Heads& q = problem.q;
-  if (mask) {
-    Heads& seen = problem.mask = view_heads("mask", *mask, aoti_torch_dtype_bool());
-    if ((seen.batch != 1 && seen.batch != q.batch) || seen.heads != 1 ||
-        (seen.positions != 1 && seen.positions != q.positions) ||
-        seen.size != problem.k.positions) {
-      refuse("mask has shape ", shape_of(seen), "; it must broadcast to [", q.batch, ", 1, ",
-             q.positions, ", ", problem.k.positions, "]");
-    }
-    if (seen.batch == 1) seen.batch_stride = 0;
-    if (seen.positions == 1) seen.position_stride = 0;
-  }
-  for (int64_t i = 0; i < q.batch; ++i) {
-    add_sequence(problem, {i, 0, q.positions, 0, problem.k.positions});
-  }
-  values[0] = from(run(problem));
+  values[0] = from(attend(q, k, v, scale, mask, causal));
 }
 
 // Where each sequence starts, and then where the last one ends.
@@ -144,12 +118,15 @@ std::vector<int64_t> read_starts(const char* name, Tensor& tensor, int64_t end) 
 
 void attend_paged_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
   Stack stack(values);
-  AttentionArguments arguments(stack);
+  auto queries = stack.take<Tensor>();
+  auto held_keys = stack.take<Tensor>();
+  auto held_values = stack.take<Tensor>();
+  const auto scale = stack.take<double>();
   auto query_starts = stack.take<Tensor>();
   auto key_starts = stack.take<Tensor>();
   auto key_rows = stack.take<OptionalTensor>();
 
-  decoder::Attention problem = arguments.view();
+  decoder::Attention problem = view_problem(queries, held_keys, held_values, scale);
   problem.causal = true;
   if (problem.q.batch != 1) refuse("q has shape ", shape_of(problem.q), "; its batch must be 1");
   int64_t keys = problem.k.positions;
@@ -172,7 +149,44 @@ void attend_paged_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t 
   values[0] = from(run(problem));
 }
 
-// Copies `tensor` behind the first `length` positions of `room`, and returns a view of all those.
+void append_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
+  Stack stack(values);
+  auto key_room = stack.take<Tensor>();
+  auto value_room = stack.take<Tensor>();
+  const auto length = stack.take<int64_t>();
+  auto k = stack.take<Tensor>();
+  auto v = stack.take<Tensor>();
+
+  const Tensor keys = append(key_room, length, k);
+  const Tensor held = append(value_room, length, v);
+  values[0] = from(keys);
+  values[1] = from(held);
+}
+
+}  // namespace
+
+Tensor attend(Tensor& queries, Tensor& k, Tensor& v, double scale, OptionalTensor& mask,
+              bool causal) {
+  decoder::Attention problem = view_problem(queries, k, v, scale);
+  problem.causal = causal;
+  const Heads& q = problem.q;
+  if (mask) {
+    Heads& seen = problem.mask = view_heads("mask", *mask, aoti_torch_dtype_bool());
+    if ((seen.batch != 1 && seen.batch != q.batch) || seen.heads != 1 ||
+        (seen.positions != 1 && seen.positions != q.positions) ||
+        seen.size != problem.k.positions) {
+      refuse("mask has shape ", shape_of(seen), "; it must broadcast to [", q.batch, ", 1, ",
+             q.positions, ", ", problem.k.positions, "]");
+    }
+    if (seen.batch == 1) seen.batch_stride = 0;
+    if (seen.positions == 1) seen.position_stride = 0;
+  }
+  for (int64_t i = 0; i < q.batch; ++i) {
+    add_sequence(problem, {i, 0, q.positions, 0, problem.k.positions});
+  }
+  return run(problem);
+}
+
 Tensor append(Tensor& room, int64_t length, Tensor& tensor) {
   if (!room.is_contiguous()) refuse("a cache's room must be contiguous");
   const Heads to = view_heads("a cache's room", room, dtype_number(room));
@@ -194,22 +208,6 @@ Tensor append(Tensor& room, int64_t length, Tensor& tensor) {
       aoti_torch__reinterpret_tensor(room.get(), 4, sizes, room.strides().data(), 0, &handle));
   return Tensor(handle);
 }
-
-void append_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
-  Stack stack(values);
-  auto key_room = stack.take<Tensor>();
-  auto value_room = stack.take<Tensor>();
-  const auto length = stack.take<int64_t>();
-  auto k = stack.take<Tensor>();
-  auto v = stack.take<Tensor>();
-
-  const Tensor keys = append(key_room, length, k);
-  const Tensor held = append(value_room, length, v);
-  values[0] = from(keys);
-  values[1] = from(held);
-}
-
-}  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(woqgemm, CompositeExplicitAutograd, m) {
   m.impl("_attend", attend_kernel);

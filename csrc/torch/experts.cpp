@@ -1,5 +1,5 @@
 // The kernel of torch.ops.woqgemm.experts, whose schema is in python/woqgemm/experts_op.py.
-#include "runtime/experts.h"
+#include "decoder/experts.h"
 
 #include "arguments.h"
 #include "weight/check.h"

@@ -142,7 +142,7 @@ def test_heads_are_projected_normed_and_rotated(dtype, positions, angle_rows, si
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
     operands = [t for linear in linears for t in linear.operands]
     actual = ops.project_heads(
-        x, norm, 0.01, *operands, q_norm, 0.01, None, 0.0, cos, sin, "exact", False
+        x, cos, sin, norm, 0.01, *operands, q_norm, 0.01, None, 0.0, "exact", False
     )
     q, k, v = (f(normed(x, norm)).unflatten(-1, (-1, size)).transpose(1, 2) for f in linears)
 
@@ -165,6 +165,21 @@ def test_products_are_added_to_the_residual(dtype, rows, up_format):
     assert_within(ops.add_gated_mlp(x, norm, 0.01, *operands, "exact", False), x + down(gated), 4)
     gated = gated.to(dtype)
     assert_within(ops.add_linear(x, gated, *down.operands, "exact", False), x + down(gated), 1.01)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("among_chosen", [False, True])
+def test_rows_go_to_their_best_experts(dtype, among_chosen):
+    x, norm = torch.randn(3, 1, 150).to(dtype), torch.randn(150).to(dtype)
+    router = (torch.randn(11, 150) / 12).to(dtype)
+    x[2, 0, 0] = torch.nan
+    rows, index, weights = ops.route(x, norm, 0.01, router, 4, among_chosen)
+    assert_within(rows[:2], normed(x, norm)[:2], 1.001)
+    best = (rows[:2, 0].double() @ router.double().T).softmax(-1).topk(4)
+    expected = best.values / (best.values.sum(-1, keepdim=True) if among_chosen else 1)
+    assert index[:2].equal(best.indices)
+    torch.testing.assert_close(weights[:2].double(), expected, atol=1e-6, rtol=0)
+    assert weights[2].isnan().all()
 
 
 Q, ROOM = torch.zeros(1, 4, 2, 16), torch.zeros(1, 4, 3, 16)

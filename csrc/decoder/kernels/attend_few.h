@@ -6,15 +6,16 @@ constexpr int kFewWidth = kLanes == 16 ? 4 : 2;
 
 using ChunkScores = float[kFewQueries][kChunkKeys];
 
-WOQ_INLINE void prefetch_row(const HeadRows& rows, int64_t position, int64_t bytes) {
-  const std::byte* row = row_at(rows, position);
-  for (int64_t at = 0; at < bytes; at += kLineBytes) prefetch_to_l2(row, at);
+WOQ_INLINE void prefetch_row(const Ahead& ahead, int i) {
+  if (i >= ahead.count) return;
+  const std::byte* row = row_at(ahead.rows, ahead.begin + i);
+  for (int at = 0; at < ahead.bytes; at += kLineBytes) prefetch_to_l2(row, at);
 }
 
-// Lanes beyond `end` repeat the last key. The values of these keys are fetched meanwhile.
+// Lanes beyond `end` repeat the last key.
 template <typename T, typename Operands, int kQueries>
 WOQ_INLINE void score_chunk(const Head& head, const Query* queries, int begin, int end,
-                            ChunkScores& scores) {
+                            const Ahead ahead, ChunkScores& scores) {
   const int vectors = head.key_size / (Operands::kValues * kLanes);
   VU q[kMaxHeadSize / kLanes][kQueries];
   for (int v = 0; v < vectors; ++v) {
@@ -26,9 +27,8 @@ WOQ_INLINE void score_chunk(const Head& head, const Query* queries, int begin, i
       const std::byte* keys[kFewWidth];
       WOQ_UNROLL
       for (int w = 0; w < kFewWidth; ++w) {
-        const int position = smaller(first + j + w, end - 1);
-        keys[w] = row_at(head.keys, position);
-        prefetch_row(head.values, position, head.value_size * T::kBytes);
+        keys[w] = row_at(head.keys, smaller(first + j + w, end - 1));
+        prefetch_row(ahead, first - begin + j + w);
       }
       VF sums[kFewWidth][kQueries] = {};
       for (int v = 0; v < vectors; ++v) {
@@ -71,16 +71,13 @@ WOQ_INLINE Partial weigh(float* scores, int count, const uint8_t* holes) {
   return {largest, sum_lanes(total)};
 }
 
-// The weighted sums of kVectors of each value, from element `first`. The keys up to `fetch_end`
-// that lie a chunk further on are fetched meanwhile.
+// The weighted sums of kVectors of each value, from element `first`.
 template <typename T, int kQueries, int kVectors>
 WOQ_INLINE void mix_chunk(const Head& head, const ChunkScores& weights, int begin, int end,
-                          int fetch_end, int first, float* out, int64_t stride) {
+                          const Ahead ahead, int first, float* out, int64_t stride) {
   VF sums[kVectors][kQueries] = {};
   for (int j = begin; j < end; ++j) {
-    if (j < fetch_end - kChunkKeys) {
-      prefetch_row(head.keys, j + kChunkKeys, head.key_size * T::kBytes);
-    }
+    prefetch_row(ahead, j - begin);
     const std::byte* row = row_at(head.values, j);
     WOQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -101,12 +98,11 @@ WOQ_INLINE void mix_chunk(const Head& head, const ChunkScores& weights, int begi
 constexpr int kPartialFloats = sizeof(Partial) / sizeof(float);
 
 template <typename T, typename Operands, int kQueries>
-void attend_chunk(const Head& head, const Query* queries, int begin, float* partials,
-                  int64_t stride) {
+void attend_chunk(const Head& head, const Query* queries, int begin, int end,
+                  const Ahead (&ahead)[2], float* partials, int64_t stride) {
   const Visible& visible = queries[0].visible;
-  const int end = begin + smaller(kChunkKeys, visible.end - begin);
   alignas(kLineBytes) ChunkScores scores;
-  score_chunk<T, Operands, kQueries>(head, queries, begin, end, scores);
+  score_chunk<T, Operands, kQueries>(head, queries, begin, end, ahead[0], scores);
   const uint8_t* holes = visible.holes != nullptr ? visible.holes + begin : nullptr;
   for (int r = 0; r < kQueries; ++r) {
     store(partials + r * stride, weigh(scores[r], end - begin, holes));
@@ -114,20 +110,21 @@ void attend_chunk(const Head& head, const Query* queries, int begin, float* part
   float* sums = partials + kPartialFloats;
   int first = 0;
   for (; first + kFewWidth * kLanes <= head.value_size; first += kFewWidth * kLanes) {
-    mix_chunk<T, kQueries, kFewWidth>(head, scores, begin, end, first == 0 ? visible.end : 0, first,
-                                      sums, stride);
+    mix_chunk<T, kQueries, kFewWidth>(head, scores, begin, end, first == 0 ? ahead[1] : Ahead{},
+                                      first, sums, stride);
   }
   for (; first < head.value_size; first += kLanes) {
-    mix_chunk<T, kQueries, 1>(head, scores, begin, end, 0, first, sums, stride);
+    mix_chunk<T, kQueries, 1>(head, scores, begin, end, first == 0 ? ahead[1] : Ahead{}, first,
+                              sums, stride);
   }
 }
 
-void attend_few(const Head& head, const Query* queries, int count, int begin, float* partials,
-                int64_t stride) {
+void attend_few(const Head& head, const Query* queries, int count, int begin, int end,
+                const Ahead (&ahead)[2], float* partials, int64_t stride) {
   with_operands(head, [&](auto type, auto operands) {
     with_count<kFewQueries>(count, [&](auto rows) {
-      attend_chunk<decltype(type), decltype(operands), decltype(rows)::value>(head, queries, begin,
-                                                                              partials, stride);
+      attend_chunk<decltype(type), decltype(operands), decltype(rows)::value>(
+          head, queries, begin, end, ahead, partials, stride);
     });
   });
 }

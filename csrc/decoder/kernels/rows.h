@@ -8,16 +8,30 @@ WOQ_INLINE void for_vectors(int64_t size, const Fn& fn) {
   if (i < size) fn(i, (size - i) % kLanes);
 }
 
+// Four sums, so that no multiply-add waits for the one before.
+float dot(const std::byte* a, const std::byte* b, int64_t size, DType dtype) {
+  VF sums[4] = {};
+  with_type(dtype, [&](auto type) {
+    int64_t done = 0;
+    for (; done + 4 * kLanes <= size; done += 4 * kLanes) {
+      WOQ_UNROLL
+      for (int v = 0; v < 4; ++v) {
+        const int64_t i = done + v * kLanes;
+        sums[v] = multiply_add(type.read(a, i), type.read(b, i), sums[v]);
+      }
+    }
+    for_vectors(size - done, [&](int64_t i, auto count) {
+      sums[0] += type.read(a, done + i, count) * type.read(b, done + i, count);
+    });
+  });
+  return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
 void rms_norm(const std::byte* x, const std::byte* weight, float epsilon, int64_t size,
               std::byte* out, DType dtype) {
+  const float mean = dot(x, x, size, dtype) / static_cast<float>(size);
+  const float scale = 1 / __builtin_sqrtf(mean + epsilon);
   with_type(dtype, [&](auto type) {
-    VF squares{};
-    for_vectors(size, [&](int64_t i, auto count) {
-      const VF v = type.read(x, i, count);
-      squares = multiply_add(v, v, squares);
-    });
-    const float scale =
-        1 / __builtin_sqrtf(sum_lanes(squares) / static_cast<float>(size) + epsilon);
     for_vectors(size, [&](int64_t i, auto count) {
       type.write(out, i, count, type.read(x, i, count) * scale * type.read(weight, i, count));
     });

@@ -44,7 +44,7 @@ constexpr int kLanes = WOQ_LANES;
 }  // namespace
 
 extern const Stages WOQ_STAGES;
-const Stages WOQ_STAGES = {kManyQueries, attend_few, join, attend_many,
-                           rms_norm,     rotate,     gate, add};
+const Stages WOQ_STAGES = {kManyQueries, attend_few, join, attend_many, rms_norm,
+                           rotate,       dot,        gate, add};
 
 }  // namespace woq::decoder

@@ -5,7 +5,6 @@ Exits with 1 if a result is wrong, or if --compare finds a shape that got slower
 
 import argparse
 import ctypes
-import itertools
 import math
 import os
 import sys
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from woqgemm.bench import compare, results, settings, table
-from woqgemm.bench.model.request import SHAPES, Request
+from woqgemm.bench.model.request import SHAPES
 from woqgemm.codegen.formats import FORMATS
 from woqgemm.names import DEFAULT_GROUP_SIZES, DTYPES, PRECISIONS
 
@@ -101,9 +100,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("a whole model, in place of shapes").add_argument
-    add("--model", metavar="NAME", help=f"a hub name, a folder, or seeded: {', '.join(SHAPES)}")
+    add("--model", metavar="NAME", help=f"a hub name, a folder, a GGUF, or: {', '.join(SHAPES)}")
     add("--layers", type=int, metavar="N", help="of a seeded model (default: all)")
-    add("--prompt-tokens", type=int, metavar="N", help="to prefill (default: 512)")
+    add("--prompt-tokens", type=int, metavar="N", help="default: 512, or 64 for an encoder")
+    add("--clients", type=int, metavar="N", help="time `woqgemm serve` with 1 client and with N")
+    add("--ranks", type=int, metavar="N", help="also time N ranks that share the model and threads")
 
     add = parser.add_argument_group("how long").add_argument
     add("--budget", type=_amount, metavar="SECONDS", help="for the run (default: 0.5 a case)")
@@ -220,35 +221,9 @@ def _time_model(args: argparse.Namespace) -> int:
     ):
         if getattr(args, name):
             raise ValueError(f"--model cannot be combined with {name.replace('_', '-')}")
-    for name in ("layers", "prompt_tokens"):
-        if (value := getattr(args, name)) is not None and value < 1:
-            raise ValueError(f"--{name.replace('_', '-')} is {value}; it must be 1 or more")
-    if args.layers and args.model.lower() not in SHAPES:
-        raise ValueError(f"--layers is for the seeded models: {', '.join(SHAPES)}")
-    import torch
+    from woqgemm.bench.model import command
 
-    from woqgemm.bench.model import race
-    from woqgemm.checkpoints import require_extra
-
-    require_extra()
-    if others := set(args.peers) - {"all", "none", *race.PEERS}:
-        raise ValueError(f"{min(others)} runs no whole model; these do: {', '.join(race.PEERS)}")
-    chosen = _settings(args, torch.get_num_threads())
-    cases = itertools.product(chosen.formats.items(), chosen.precisions, chosen.threads)
-    for (format, group_size), precision, threads in cases:
-        request = Request(
-            model=args.model,
-            layers=args.layers,
-            format=format,
-            group_size=group_size,
-            dtype=DTYPES[args.dtype],
-            precision=precision,
-            threads=threads,
-            prompt_tokens=args.prompt_tokens or 512,
-            peers_dir=args.peers_dir,
-        )
-        race.run(request, chosen.peers, args.min_rounds)
-    return 0
+    return command.run(args)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -258,8 +233,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--min-rounds is {args.min_rounds}; it must be 1 or more")
     if args.model is not None:
         return _time_model(args)
-    if args.layers is not None or args.prompt_tokens is not None:
-        raise ValueError("--layers and --prompt-tokens need --model")
+    if {args.layers, args.prompt_tokens, args.clients, args.ranks} != {None}:
+        raise ValueError("--layers, --prompt-tokens, --clients and --ranks need --model")
     if args.decoder_layer:
         return _time_decoder_layer(args)
     old = results.load(args.compare) if args.compare else None

@@ -12,65 +12,39 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from woqgemm.cli._checkpoint_options import (
-    add_checkpoint_arguments,
-    plain_notices,
-    quantization_options,
-)
-from woqgemm.names import DEFAULT_GROUP_SIZES, DTYPES, PRECISIONS
+from woqgemm.cli._checkpoint_options import plain_notices
+from woqgemm.cli._model_options import add_model_arguments, context_of, load, require_counts
+
+# Beyond these, dividing fp32 scores by a temperature overflows, and changes no token's chance.
+_COLDEST, _HOTTEST = 1e-5, 1e30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_checkpoint_arguments(parser)
+    add_model_arguments(parser)
     parser.add_argument("--prompt", "-p", default="Explain in a few sentences why the sky is blue.")
-    parser.add_argument(
-        "--format",
-        type=str.lower,
-        choices=DEFAULT_GROUP_SIZES,
-        help="default: the checkpoint's own, or int8 for a float one",
-    )
-    parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, default="auto")
-    parser.add_argument(
-        "--dtype", type=str.lower, choices=DTYPES, help="of activations; default: the checkpoint's"
-    )
     parser.add_argument("--max-new-tokens", "-n", type=int, default=256, metavar="N")
     parser.add_argument(
         "--temperature", type=float, default=0.0, help="default: 0, which is greedy"
     )
     parser.add_argument("--seed", type=int, default=0, help="for a temperature above 0")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
-    parser.add_argument("--threads", type=int, metavar="N", help="default: torch's own count")
     parser.add_argument(
-        "--compile", action="store_true", help="start later, and spend less time on each token"
+        "--compile", action="store_true", help="compile the layers that have no fused form"
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    for name in ("max_new_tokens", "threads"):
-        if (value := getattr(args, name)) is not None and value < 1:
-            raise ValueError(f"--{name.replace('_', '-')} is {value}; it must be 1 or more")
+    require_counts(args, "max_new_tokens", "threads")
     if not 0 <= args.temperature < float("inf"):
         raise ValueError(f"--temperature is {args.temperature}; it must be 0 or more")
+    try:
+        args.prompt.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"--prompt is not UTF-8, from character {error.start + 1} on") from None
 
-    import torch
-
-    from woqgemm.integrations.pretrained import from_pretrained
-
-    if args.threads:
-        torch.set_num_threads(args.threads)
     with plain_notices(), _ranks() as group:
-        model = from_pretrained(
-            args.model,
-            args.format,
-            precision=args.precision,
-            dtype=getattr(torch, DTYPES[args.dtype]) if args.dtype else None,
-            revision=args.revision,
-            process_group=group,
-            **quantization_options(args),
-        )
-        if not model.can_generate() or model.main_input_name != "input_ids":
-            raise ValueError(f"{args.model} is a {type(model).__name__}, which cannot answer text")
-        _answer(model, args, prints=group is None or group.rank() == 0)
+        model, tokenizer = load(args, compile=args.compile, process_group=group)
+        _answer(model, tokenizer, args, prints=group is None or group.rank() == 0)
     return 0
 
 
@@ -111,40 +85,37 @@ class _Clock:
         self.printer.end()
 
 
-def _answer(model: Any, args: argparse.Namespace, *, prints: bool) -> None:
+def _answer(model: Any, tokenizer: Any, args: argparse.Namespace, *, prints: bool) -> None:
     import torch
     import transformers
 
-    from woqgemm.checkpoints.source import Source
-    from woqgemm.checkpoints.tokenizer import load_tokenizer
-    from woqgemm.models import decode, decode_llama
-
-    tokenizer = load_tokenizer(Source(args.model, args.revision), model.config)
     prompt = _encode(tokenizer, args)
     length = prompt.shape[1]
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    context = context_of(model)
     room = args.max_new_tokens if context is None else context - length
     if length == 0 or room < 1:
         limit = f"; the model takes 1 to {context - 1}" if context else ""
         raise ValueError(f"the prompt has {length} tokens{limit}")
+    options: dict[str, Any] = {
+        "do_sample": args.temperature >= _COLDEST,
+        "num_beams": 1,
+        "num_return_sequences": 1,
+    }
+    if options["do_sample"]:
+        options["temperature"] = min(args.temperature, _HOTTEST)
     count = min(args.max_new_tokens, room)
-    decoder = None
-    if decode_llama.fits(model, length + count):
-        decoder = decode.decoder_for(model, length + count, compile=args.compile)
-        if args.compile:  # before the clock starts
-            decoder.start(prompt, length + count)
-    elif args.compile and prints:
-        print("--compile is ignored: this model runs through model.generate", file=sys.stderr)
+
+    def generate(tokens: Any, most: int, streamer: Any = None) -> None:
+        mask = torch.ones_like(tokens)
+        model.generate(
+            tokens, attention_mask=mask, max_new_tokens=most, streamer=streamer, **options
+        )
+
+    if args.compile:  # before the clock starts. A short prompt makes the graphs for any other
+        generate(prompt[:, :7], min(count, 2))
     clock = _Clock(transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
     torch.manual_seed(args.seed % 2**63)  # ranks must draw the same tokens
-    decode.generate(
-        model,
-        prompt,
-        count,
-        temperature=args.temperature,
-        streamer=clock if prints else None,
-        decoder=decoder,
-    )
+    generate(prompt, count, clock if prints else None)
     if prints:
         print(_speed(length, clock.times), file=sys.stderr)
 

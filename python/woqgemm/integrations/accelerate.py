@@ -1,32 +1,14 @@
 """Takes what is not a product out of a transformers model's `forward`, and so its `generate`."""
 
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from woqgemm.integrations import attention
+from woqgemm.integrations import attention, fused_step
 from woqgemm.integrations.cache import cache_argument, grow_in_place
-from woqgemm.integrations.fused_layer import LAST_TOKEN_ONLY, FusedLayer, is_watched
-
-# With any of these, a caller sees more of the last layer than the logits show.
-_WHOLE_OUTPUTS = ("output_hidden_states", "output_router_logits")
-
-
-class _Forward:
-    """A layer's `forward`. It holds the layer weakly, so that dropping a model frees it at once."""
-
-    def __init__(self, layer: nn.Module, run: Callable[..., Any]) -> None:
-        self._layer, self.run = weakref.ref(layer), run
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run(self._layer(), *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Forward, (self._layer(), self.run)
+from woqgemm.integrations.forward import runner_of, set_runner
+from woqgemm.integrations.fused_layer import LAST_TOKEN_ONLY, FusedLayer, family_of, has_hooks
 
 
 def accelerate(model: Any, *, compile: bool = False) -> None:
@@ -35,10 +17,24 @@ def accelerate(model: Any, *, compile: bool = False) -> None:
     if _before_forward not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_before_forward, with_kwargs=True)
     for module in model.modules():
-        if "forward" not in vars(module) and FusedLayer.takes(module):
-            module.forward = _Forward(module, FusedLayer(module))
+        if "forward" in vars(module):
+            continue
+        if FusedLayer.takes(module):
+            set_runner(module, FusedLayer(module))
+        elif fused_step.takes(module):
+            set_runner(module, fused_step.step)
     if compile:
         _compile_layers(model)
+
+
+def restore(model: Any) -> None:
+    """Leaves nothing of `accelerate` in `model`."""
+    attention.unmark(model)
+    for module in model.modules():
+        if runner_of(module) is not None:
+            del module.forward
+        for key in [key for key, f in module._forward_pre_hooks.items() if f is _before_forward]:
+            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
 
 
 def _compile_layers(model: Any) -> None:
@@ -49,7 +45,7 @@ def _compile_layers(model: Any) -> None:
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer) and "forward" not in vars(module):
             layers.append(CompiledLayer())
-            module.forward = _Forward(module, layers[-1])
+            set_runner(module, layers[-1])
     run_trial(model, layers)
 
 
@@ -66,16 +62,11 @@ def _layer_that_feeds_one_token(model: Any, kwargs: dict[str, Any]) -> int | Non
     tokens, kept = kwargs.get("input_ids"), kwargs.get("logits_to_keep")
     if type(kept) is not int or kept != 1 or tokens is None or tokens.shape[-1] == 1:
         return None
-    body, config = model.base_model, model.config
-    home = type(model).__module__
-    if not type(model).__name__.endswith("ForCausalLM") or not hasattr(body, "layers"):
+    if type(model).__name__ != f"{family_of(model)}ForCausalLM" or not model.model.layers:
         return None
-    layer = body.layers[-1]
-    if type(layer).__module__ != home or not isinstance(vars(layer).get("forward"), _Forward):
+    body, layer = model.model, model.model.layers[-1]
+    if type(runner_of(layer)) is not FusedLayer or fused_step.asks_for_more(model.config, kwargs):
         return None
-    if not isinstance(layer.forward.run, FusedLayer) or layer._forward_hooks:
-        return None
-    asked = any(kwargs.get(name) or getattr(config, name, False) for name in _WHOLE_OUTPUTS)
-    if asked or any(is_watched(m) for m in (body, body.norm, *layer.modules()) if m is not layer):
+    if any(map(has_hooks, (body, body.norm, *layer.modules()))):
         return None
     return int(layer.self_attn.layer_idx)

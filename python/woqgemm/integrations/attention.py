@@ -14,8 +14,8 @@ from transformers import AttentionInterface
 from woqgemm.integrations import decoder_ops
 from woqgemm.linear import _is_unobserved
 
-_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
-_HEAD_SIZES = range(16, 257, 16)
+DTYPES = (torch.bfloat16, torch.float32, torch.float16)
+HEAD_SIZES = range(16, 257, 16)
 # torch's own kernel multiplies a prompt's bf16 on AMX tiles, which vectors cannot match.
 _TILES_FROM = 64 if torch.cpu.get_capabilities().get("amx_bf16") else None
 
@@ -29,16 +29,21 @@ def mark(model: nn.Module, *, compiled: bool) -> None:
             vars(module)["woqgemm_attention"] = "compiled" if compiled else "eager"
 
 
+def unmark(model: nn.Module) -> None:
+    for module in model.modules():
+        vars(module).pop("woqgemm_attention", None)
+
+
 def fits(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Whether the kernels take these, and are the faster."""
     dtype, (batch, _, count, size) = query.dtype, query.shape
     return (
-        dtype in _DTYPES
+        dtype in DTYPES
         and query.is_cpu
         and key.dtype == dtype == value.dtype
         and key.shape[0] == batch
-        and int(size) in _HEAD_SIZES
-        and int(value.shape[3]) in _HEAD_SIZES
+        and int(size) in HEAD_SIZES
+        and int(value.shape[3]) in HEAD_SIZES
         and not (_TILES_FROM and dtype == torch.bfloat16 and count >= _TILES_FROM)
     )
 

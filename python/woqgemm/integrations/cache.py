@@ -42,19 +42,26 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.is_grad_enabled() or not _is_unobserved():
             return super().update(keys, values, *args, **kwargs)
-        room = self._room
-        if (
-            room is None
-            or room.given[0] is not self.keys
-            or room.given[1] is not self.values
-            or room.length + keys.shape[2] > room.capacity
-        ):
+        room = self.room_for(keys.shape[2])
+        if room is None:
             room = self._room = self._move(keys, values)
             if room is None:
                 return super().update(keys, values, *args, **kwargs)
         room.append(keys, values)
         self.keys, self.values = room.given
         return room.given
+
+    def room_for(self, count: int) -> _Room | None:
+        """The room, if `count` more positions can go there."""
+        room = self._room
+        if room is None or room.given[0] is not self.keys or room.given[1] is not self.values:
+            return None
+        return room if room.length + count <= room.capacity else None
+
+    def hold(self, room: _Room, keys: Tensor, values: Tensor) -> None:
+        """Takes the views that an operator gave, when it appended one position to `room`."""
+        self.keys, self.values = room.given = keys, values
+        room.length += 1
 
     def _move(self, keys: Tensor, values: Tensor) -> _Room | None:
         length = self.get_seq_length()

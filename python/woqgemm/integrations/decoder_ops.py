@@ -9,13 +9,26 @@ from torch import Tensor
 
 from woqgemm import ops
 
-_NORM = "Tensor norm, float epsilon"
-_ARITHMETIC = "str precision, bool batch_invariant"
 _QKV = "Tensor q, Tensor k, Tensor v, float scale"
+_ROOMS = "Tensor key_room, Tensor value_room, int length"
+
+
+def _norms(*names: str) -> str:
+    return ", ".join(f"Tensor? {name}_norm, float {name}_epsilon" for name in names)
 
 
 def _linears(*names: str) -> str:
-    return ", ".join(f"Tensor {name}, Tensor? {name}_bias" for name in names)
+    return ", ".join(f"Tensor? {name}_packed, Tensor? {name}_bias" for name in names)
+
+
+def _arithmetic(name: str) -> str:
+    return f"str {name}_precision, bool {name}_batch_invariant"
+
+
+_HEADS = f"{_norms('x')}, {_linears('q', 'k', 'v')}, {_norms('q', 'k')}, {_arithmetic('heads')}"
+_OUTPUT = f"{_linears('output')}, {_arithmetic('output')}"
+_MLP = f"{_norms('mlp')}, {_linears('gate', 'up', 'down')}, {_arithmetic('mlp')}"
+NO_MLP = (None, 0.0, *[None] * 6, "", False)
 
 
 def _define(schema: str, fake: Any = None) -> Any:
@@ -28,17 +41,16 @@ def _fake_attend(q: Tensor, v: Tensor, **_: Any) -> Tensor:
     return q.new_empty((q.shape[0], q.shape[2], q.shape[1], v.shape[3]))
 
 
-rms_norm = _define(f"_rms_norm(Tensor x, {_NORM}) -> Tensor")
+rms_norm = _define(f"_rms_norm(Tensor x, {_norms('x')}) -> Tensor")
 project_heads = _define(
-    f"_project_heads(Tensor x, {_NORM}, {_linears('q', 'k', 'v')}, Tensor? q_norm, "
-    f"float q_epsilon, Tensor? k_norm, float k_epsilon, Tensor cos, Tensor sin, {_ARITHMETIC}) "
+    f"_project_heads(Tensor x, Tensor cos, Tensor sin, {_HEADS}) -> (Tensor, Tensor, Tensor)"
+)
+add_linear = _define(f"_add_linear(Tensor residual, Tensor x, {_OUTPUT}) -> Tensor")
+add_gated_mlp = _define(f"_add_gated_mlp(Tensor x, {_MLP}) -> Tensor")
+# Returns the norm of x, and each row's experts and their weights.
+route = _define(
+    f"_route(Tensor x, {_norms('x')}, Tensor router, int count, bool among_chosen) "
     "-> (Tensor, Tensor, Tensor)"
-)
-add_linear = _define(
-    f"_add_linear(Tensor residual, Tensor x, {_linears('packed')}, {_ARITHMETIC}) -> Tensor"
-)
-add_gated_mlp = _define(
-    f"_add_gated_mlp(Tensor x, {_NORM}, {_linears('gate', 'up', 'down')}, {_ARITHMETIC}) -> Tensor"
 )
 
 # q, k and v are [batch, heads, positions, size], and the result [batch, positions, heads, size].
@@ -48,7 +60,10 @@ attend_paged = _define(
     f"_attend_paged({_QKV}, Tensor query_starts, Tensor key_starts, Tensor? key_rows) -> Tensor"
 )
 # Writes k and v behind the first `length` positions of the rooms. Returns views of all those.
-append = _define(
-    "_append(Tensor key_room, Tensor value_room, int length, Tensor k, Tensor v) "
-    "-> (Tensor, Tensor)"
+append = _define(f"_append({_ROOMS}, Tensor k, Tensor v) -> (Tensor, Tensor)")
+
+# project_heads, append, attend, add_linear and add_gated_mlp. Returns y and the two views.
+decode_layer = _define(
+    f"_decode_layer(Tensor x, Tensor cos, Tensor sin, Tensor? mask, {_ROOMS}, float scale, "
+    f"{_HEADS}, {_OUTPUT}, {_MLP}) -> (Tensor, Tensor, Tensor)"
 )

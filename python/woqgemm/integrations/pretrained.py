@@ -30,6 +30,7 @@ def from_pretrained(
     model_class: type | None = None,
     revision: str | None = None,
     process_group: Any = None,
+    compile: bool = False,
     **options: Any,
 ) -> Any:
     """Loads a hub name, a folder or a .gguf file as an ordinary transformers model.
@@ -37,12 +38,14 @@ def from_pretrained(
     `format=None` keeps a quantized checkpoint's own weights, and makes a float one int8. Layers in
     `skip` stay as they are stored. `dtype` is that of the activations and of all that is not
     quantized, and `model_class` a transformers class; both default to the checkpoint's. With a
-    `process_group`, each of its ranks holds one share of the model. The options from `group_size`
-    to `calibration` are those of `quantize_model`, and any other goes to transformers.
+    `process_group`, each of its ranks holds one share of the model. `compile` compiles, on their
+    first call, the layers that have no fused form. The options from `group_size` to
+    `calibration` are those of `quantize_model`, and any other goes to transformers.
     """
     require_extra()
     from woqgemm.checkpoints import reader
     from woqgemm.checkpoints.source import Source
+    from woqgemm.integrations.accelerate import accelerate
     from woqgemm.integrations.quantizer import Opened, WoqConfig
 
     quantization = WoqConfig(
@@ -67,7 +70,10 @@ def from_pretrained(
         checkpoint = reader.open_checkpoint(source)
     quantization._opened = Opened(checkpoint, ranks if ranks and ranks.size > 1 else None)
     with bars_on_terminals():
-        return _load(source, checkpoint, model_class, dtype, quantization, options)
+        result = _load(source, checkpoint, model_class, dtype, quantization, options)
+    if compile:
+        accelerate(result[0] if options.get("output_loading_info") else result, compile=True)
+    return result
 
 
 def _dtype(dtype: Any) -> torch.dtype | None:

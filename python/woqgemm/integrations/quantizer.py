@@ -156,7 +156,13 @@ class WoqQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def attach(self, model: nn.Module) -> None:
         """Makes each transformers model in `model` that has a quantized layer know that it has."""
+        from woqgemm.integrations.accelerate import accelerate
+
+        inner: set[nn.Module] = set()
         for part in methods.quantized_parts(model):
+            if part not in inner:
+                accelerate(part)
+                inner.update(part.modules())
             part.hf_quantizer, part.is_quantized = self, True
             part.quantization_method = packed.METHOD
             methods.install(part)
@@ -174,8 +180,11 @@ class WoqQuantizer(HfQuantizer):  # type: ignore[misc]
         return tensors, {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        from woqgemm.integrations.accelerate import restore
+
         parts = methods.quantized_parts(model)
         dequantize_model(model, dtype)
+        restore(model)
         for part in parts:
             methods.uninstall(part)
             self.remove_quantization_config(part)

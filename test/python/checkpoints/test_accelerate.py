@@ -1,6 +1,7 @@
 """An accelerated model against its twin, which is transformers' own but for the linear layers."""
 
 import copy
+import inspect
 import pickle
 import weakref
 
@@ -12,7 +13,7 @@ from torch._dynamo.utils import counters
 
 import woqgemm
 from woqgemm.integrations import decoder_ops
-from woqgemm.integrations.accelerate import accelerate
+from woqgemm.integrations.accelerate import accelerate, restore
 from woqgemm.integrations.cache import GrowingLayer
 
 FUSED = ["llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"]
@@ -26,9 +27,10 @@ ONE = {"input_ids": TOKENS[:1, :7]}
 
 def twins(kind="llama", compile=False, **changes):
     model = tiny_models.build(kind, **{"eos_token_id": None, "pad_token_id": 0} | changes)
-    plain = woqgemm.quantize_model(model)
-    fast = copy.deepcopy(plain)
-    accelerate(fast, compile=compile)
+    fast = woqgemm.quantize_model(model)
+    restore(plain := copy.deepcopy(fast))
+    if compile:
+        accelerate(fast, compile=True)
     return fast, plain
 
 
@@ -36,7 +38,7 @@ def twins(kind="llama", compile=False, **changes):
 def calls(monkeypatch):
     """The names of the native operators that were called, with the shape of their first operand."""
     seen = []
-    for name in ("project_heads", "add_gated_mlp", "attend", "attend_paged"):
+    for name in ("project_heads", "add_gated_mlp", "attend", "attend_paged", "decode_layer"):
         op = getattr(decoder_ops, name)
 
         def noted(x, *rest, name=name, op=op):
@@ -82,9 +84,10 @@ def assert_chats_alike(fast, plain):
 
 @pytest.mark.parametrize("kind", FUSED)
 def test_fused_layers_give_the_models_own_logits(kind, calls):
-    fast, plain = twins(kind)
+    fast, plain = twins(kind, sliding_window=None)
     assert_generate_alike(fast, plain, **ONE)
-    assert count(calls, "project_heads") == count(calls, "attend") == 2 * 5
+    assert count(calls, "project_heads") == count(calls, "attend") == 2
+    assert count(calls, "decode_layer") == 2 * 4
     assert_generate_alike(fast, plain, **PADDED)
     torch.testing.assert_close(*map(tiny_models.logits, (fast, plain)), atol=3e-5, rtol=0)
 
@@ -163,12 +166,14 @@ def test_only_the_last_token_finishes_the_last_layer_unless_more_is_asked_for(ca
 @pytest.mark.parametrize(
     "name",
     [
-        *("", ".self_attn", ".self_attn.k_proj", ".self_attn.o_proj", ".input_layernorm"),
-        *(".post_attention_layernorm", ".mlp", ".mlp.act_fn", ".mlp.down_proj"),
+        *("norm", "embed_tokens", "layers.1", "layers.1.input_layernorm", "layers.1.self_attn"),
+        *(f"layers.1.self_attn.{name}_proj" for name in "ko"),
+        *(f"layers.1.{name}" for name in ("post_attention_layernorm", "mlp", "mlp.act_fn")),
+        *("layers.1.mlp.down_proj", "layers.1.mlp.experts"),
     ],
 )
 def test_a_hook_that_comes_later_sees_and_changes_what_it_would(name):
-    models, shapes = twins(), []
+    models, shapes = twins("qwen3_moe" if "experts" in name else "llama"), []
 
     def negated(module, inputs, output):
         shapes.append((output[0] if isinstance(output, tuple) else output).shape)
@@ -176,9 +181,29 @@ def test_a_hook_that_comes_later_sees_and_changes_what_it_would(name):
 
     for model in models:
         generate(model, **ONE)
-        model.get_submodule(f"model.layers.1{name}").register_forward_hook(negated)
+        model.get_submodule(f"model.{name}").register_forward_hook(negated)
     assert_generate_alike(*models, **ONE)
     assert shapes[:5] == shapes[5:]
+
+
+def test_a_window_holds_with_a_cache_that_keeps_everything():
+    logits = [
+        generate(model, **ONE, past_key_values=transformers.DynamicCache()).logits
+        for model in twins("mistral", sliding_window=9)
+    ]
+    torch.testing.assert_close(*logits, atol=3e-5, rtol=0)
+
+
+def test_a_step_returns_what_it_is_asked_for():
+    outputs = []
+    for model in twins("qwen3_moe"):
+        cache = {"past_key_values": cache_of(generate(model, **ONE, max_new_tokens=1))}
+        with torch.no_grad():
+            for i, asked in enumerate([{}, {"output_router_logits": True}, {"return_dict": False}]):
+                step = {"input_ids": TOKENS[:1, i : i + 1], "position_ids": torch.tensor([[7 + i]])}
+                output = model.model(**step, **cache, **asked)
+                outputs.append((type(output), len(output), inspect.signature(model.model.forward)))
+    assert outputs[:3] == outputs[3:]
 
 
 def test_a_layer_that_is_replaced_later_is_used():
@@ -207,7 +232,38 @@ def test_a_copy_is_fast_and_outlives_the_original(duplicate, calls):
     del fast
     assert original() is None
     assert_generate_alike(second, plain, **ONE)
-    assert count(calls, "project_heads") == 2 * 5
+    assert count(calls, "decode_layer") == 2 * 4
+
+
+@torch.no_grad()
+def test_a_method_outlives_the_model_that_it_came_from():
+    expected = twins()[1].model(TOKENS)[0]
+    for body in (twins()[0].model.forward, twins()[0].model.float()):
+        torch.testing.assert_close(body(TOKENS)[0], expected, atol=3e-5, rtol=0)
+
+
+def test_loading_accelerates_a_model_and_dequantizing_leaves_no_trace(tmp_path, calls):
+    tiny_models.save(tmp_path, eos_token_id=None, pad_token_id=0)
+    config = {"quantization_config": woqgemm.WoqConfig()}
+    for model in (
+        woqgemm.from_pretrained(tmp_path),
+        woqgemm.from_pretrained(tmp_path, compile=True, output_loading_info=True)[0],
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **config),
+    ):
+        calls.clear()
+        assert_generate_alike(model, twins()[1], **ONE)
+        assert count(calls, "decode_layer") == 2 * 4
+    assert b"woqgemm" not in pickle.dumps(model.dequantize())
+
+
+@pytest.mark.slow
+def test_a_caller_can_compile_the_whole_model_as_one_graph():
+    torch.compiler.reset()
+    fast, plain = twins()
+    graphs = []
+    whole = torch.compile(fast, backend=lambda g, _: graphs.append(g) or g.forward, fullgraph=True)
+    torch.testing.assert_close(*map(tiny_models.logits, (whole, plain)), atol=3e-5, rtol=0)
+    assert "woqgemm._" not in graphs[0].code
 
 
 def test_a_cache_grows_in_place_and_never_changes_what_it_gave_out():
@@ -227,8 +283,6 @@ def test_a_cache_grows_in_place_and_never_changes_what_it_gave_out():
 
 
 def test_continuous_batching_attends_to_its_pages_in_place(calls):
-    if not hasattr(transformers, "ContinuousBatchingConfig"):
-        pytest.skip("this transformers has no continuous batching on the CPU")
     fast, plain = twins()
     prompts = [TOKENS[0].tolist(), TOKENS[1, :5].tolist(), TOKENS[0, :20].tolist()]
     results = fast.generate_batch(

@@ -1,3 +1,4 @@
+import os
 import re
 
 import gguf_writer
@@ -40,6 +41,15 @@ def test_the_generation_config_ends_the_answer(folder, capsys):
     assert capsys.readouterr().out.split() == words[: words.index(words[2]) + 1]
 
 
+def test_any_temperature_gives_an_answer_and_the_coldest_are_greedy(folder, capsys):
+    def words(temperature):
+        assert main(["generate", str(folder), "-n", "6", "--temperature", temperature]) == 0
+        return capsys.readouterr().out.split()
+
+    assert words("0") == words("1e-40") == words("1e-5") != words("1e300")
+    assert len(words("1e300")) == 6
+
+
 def test_a_gguf_file_brings_its_own_tokenizer(tmp_path, capsys):
     gguf_writer.write(tmp_path / "m.gguf", tiny_models.build(), "Q8_0")
     assert main(["generate", str(tmp_path / "m.gguf"), "-p", "abc", "-n", "3"]) == 0
@@ -53,6 +63,8 @@ def test_a_gguf_file_brings_its_own_tokenizer(tmp_path, capsys):
         (["--raw", "-p", "w5 " * 128], "the prompt has 128 tokens; the model takes 1 to 127"),
         (["-n", "0"], "--max-new-tokens is 0"),
         (["--temperature", "-1"], "--temperature is -1"),
+        (["--temperature", "nan"], "--temperature is nan"),
+        (["-p", os.fsdecode(b"caf\xe9")], "--prompt is not UTF-8, from character 4 on"),
     ],
 )
 def test_a_bad_request_gets_one_line(folder, capsys, options, message):

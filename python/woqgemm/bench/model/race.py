@@ -1,15 +1,13 @@
-"""Races whole models: ours, llama.cpp, torchao under stock Inductor, and the float model."""
+"""Races whole models, in turns, and gives the table."""
 
 import multiprocessing
 import statistics
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from woqgemm.bench import table
@@ -18,118 +16,110 @@ from woqgemm.bench.model.request import TURNS, Request
 from woqgemm.bench.results import ratios, spread
 from woqgemm.measuring.timing import Unavailable
 
-PEERS = ("ggml", "inductor", "dense")
 _SPIN_SECONDS = 0.02  # OpenMP's threads spin for a few milliseconds after their last work
 _T = TypeVar("_T")
 
 
 @dataclass
 class Entrant:
-    """A contender's process, and its samples in seconds."""
+    """A contender, its processes, and its samples in seconds a token."""
 
     name: str
-    process: ProcessPoolExecutor
+    maker: str  # see worker.load
+    request: Request
+    arguments: tuple[Any, ...] = ()
+    ranks: int = 1  # with several, each gets their count and its rank as well
+    processes: list[ProcessPoolExecutor] = field(default_factory=list)
     note: str = ""
+    token_bytes: int = 0
     prefill: list[float] = field(default_factory=list)
     decode: list[float] = field(default_factory=list)
-    shares: list[float] = field(default_factory=list)
 
-    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        result = self.process.submit(function, *arguments).result()
+    @property
+    def is_ours(self) -> bool:
+        return self.name.startswith("woqgemm")
+
+    def call(self, function: Callable[[], _T]) -> list[_T]:
+        futures = [process.submit(function) for process in self.processes]
+        results = [future.result() for future in futures]
         time.sleep(_SPIN_SECONDS)
-        return result
+        return results
 
+    def start(self, stack: ExitStack) -> None:
+        futures = []
+        for rank in range(self.ranks):
+            process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            self.processes.append(stack.enter_context(process))
+            place = (self.ranks, rank) if self.ranks > 1 else ()
+            arguments = (*self.arguments, *place)
+            futures.append(process.submit(worker.load, self.maker, self.request, *arguments))
+        stack.callback(self._close)
+        self.note, self.token_bytes = [future.result() for future in futures][-1]
 
-def _others(
-    request: Request, peers: Collection[str], config: dict[str, Any], folder: Path
-) -> Iterator[tuple[Any, ...]]:
-    """The name of each contender after the first, its class, and that one's arguments."""
-    yield "woqgemm, eager", "torch_models.Ours", request, False
-    if "ggml" in peers:
-        if request.format == "int4" and request.group_size != 32:
-            yield "woqgemm, Q4_0's size", "torch_models.Ours", replace(request, group_size=32), True
-        # Which attention is faster depends on the CPU and on the phase.
-        for name, flash in {"llama.cpp": True, "llama.cpp, no flash": False}.items():
-            yield name, "llama_cpp.LlamaCpp", request, config, folder, flash
-    if "inductor" in peers:
-        yield "torchao, Inductor", "torch_models.Torchao", request
-    if "dense" in peers:
-        for dtype in dict.fromkeys((request.dtype, "float32")):
-            yield f"{dtype}, eager", "torch_models.Float", request, dtype
+    def _close(self) -> None:
+        with suppress(BrokenExecutor):
+            self.call(worker.close)
 
 
 @contextmanager
-def prepared(request: Request, peers: Collection[str]) -> Iterator[list[Entrant]]:
-    """Loads and compiles the contenders, ours first, and names those that are missing."""
+def prepared(entrants: Sequence[Entrant]) -> Iterator[list[Entrant]]:
+    """Loads and compiles the contenders, and names the peers that are missing."""
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="woqgemm-")))
-        entrants: list[Entrant] = []
-
-        def enter(name: str, *arguments: Any) -> dict[str, Any]:
-            print(f"Preparing {name}", file=sys.stderr, flush=True)
-            process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-            entrant = Entrant(name, stack.enter_context(process))
-            config, entrant.note = entrant.call(worker.load, *arguments)
-            entrants.append(entrant)
-            return config
-
-        config = enter("woqgemm", "torch_models.Ours", request, True)
-        for name, *arguments in _others(request, peers, config, folder):
+        ready = []
+        for entrant in entrants:
+            print(f"Preparing {entrant.name}", file=sys.stderr, flush=True)
             try:
-                enter(name, *arguments)
+                entrant.start(stack)
+                ready.append(entrant)
             except (Unavailable, ImportError, OSError, BrokenExecutor) as error:
-                print(f"MISSING {name}: {error}", flush=True)
-        yield entrants
+                if entrant.is_ours:
+                    raise
+                print(f"MISSING {entrant.name}: {error}", flush=True)
+        yield ready
 
 
 def race(entrants: Sequence[Entrant], rounds: int) -> None:
-    """In a round each reads the prompt; then they take turns to decode a few tokens after it."""
+    """In a round each reads a prompt; then they take turns to decode a few tokens after it."""
 
     def in_turn(turn: int) -> Sequence[Entrant]:
         return entrants[::-1] if turn % 2 else entrants  # so that a trend favours nobody
 
-    for done in range(rounds):
+    request = entrants[0].request
+    for done in range(rounds if request.decodes else rounds * TURNS):
         for entrant in in_turn(done):
-            entrant.prefill.append(entrant.call(worker.prefill))
-        for turn in range(TURNS - 1):
+            tokens = entrant.request.batch * request.prompt_tokens
+            entrant.prefill.append(max(entrant.call(worker.prefill)) / tokens)
+        for turn in range(TURNS * request.decodes):
             for entrant in in_turn(turn):
-                entrant.decode.append(entrant.call(worker.decode))
-        for entrant in entrants:
-            if entrant.name.startswith("woqgemm"):
-                entrant.shares.append(entrant.call(worker.decode_with_share))
+                entrant.decode.append(max(entrant.call(worker.decode)) / entrant.request.batch)
 
 
-def describe(request: Request, entrants: Sequence[Entrant]) -> str:
-    def speed(tokens: int, theirs: list[float], ours: list[float]) -> tuple[str, str]:
-        rate = f"{tokens / statistics.median(theirs):.1f} ±{spread(theirs):.0%}"
-        return rate, "" if theirs is ours else f"{statistics.median(ratios(theirs, ours)):.2f}x"
+def describe(entrants: Sequence[Entrant], bytes_a_second: float | None) -> list[str]:
+    def speed(entrant: Entrant, phase: str) -> tuple[str, str]:
+        if not (own := getattr(entrant, phase)):
+            return "", ""
+        rate = f"{1 / statistics.median(own):.1f} ±{spread(own):.0%}"
+        peers = [getattr(other, phase) for other in entrants if not other.is_ours]
+        best = min(peers, key=statistics.median, default=None)
+        return rate, "" if best is None else f"{statistics.median(ratios(best, own)):.2f}x"
 
-    first = entrants[0]
+    def of_limit(entrant: Entrant) -> str:
+        if not entrant.token_bytes or not bytes_a_second:
+            return ""
+        return f"{entrant.token_bytes / statistics.median(entrant.decode) / bytes_a_second:.0%}"
+
     rows: list[Sequence[str]] = [
-        ("", "decode/s", "lead", "prefill/s", "lead", "first token", "in GEMM", "peak", "")
+        ("", "prefill/s", "lead", "decode/s", "lead", "of read limit", "peak", "")
     ]
     rows += [
         (
             entrant.name,
-            *speed(1, entrant.decode, first.decode),
-            *speed(request.prompt_tokens, entrant.prefill, first.prefill),
-            table.duration(statistics.median(entrant.prefill)),
-            f"{statistics.median(entrant.shares):.0%}" if entrant.shares else "",
-            f"{entrant.call(worker.peak_bytes) / 1e6:.0f} MB",
+            *speed(entrant, "prefill"),
+            *speed(entrant, "decode"),
+            of_limit(entrant),
+            f"{sum(entrant.call(worker.peak_bytes)) / 1e6:.0f} MB",
             entrant.note,
         )
         for entrant in entrants
     ]
-    seeded = f" (seeded, {request.shape['num_hidden_layers']} layers)" if request.shape else ""
-    title = (
-        f"{request.model}{seeded}, {request.format}, {request.dtype}, {request.precision}, "
-        f"{request.threads} threads, a prompt of {request.prompt_tokens} tokens, "
-        f"{len(first.prefill)} rounds"
-    )
-    return "\n".join([title, *table.grid(rows)])
-
-
-def run(request: Request, peers: Collection[str], rounds: int) -> None:
-    with prepared(request, peers) as entrants:
-        race(entrants, rounds)
-        print(describe(request, entrants))
+    return table.grid(rows)

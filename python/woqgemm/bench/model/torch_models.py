@@ -1,163 +1,188 @@
-"""The contenders that are transformers models: ours, torchao's, and the float one."""
+"""The contenders that are transformers models, timed through `generate` or an encoder's call."""
 
-import re
+import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 from torch._inductor import cpu_vec_isa
-from torch._inductor.codecache import PyCodeCache
 
 from woqgemm.bench.model import seeded
-from woqgemm.bench.model.request import Request
+from woqgemm.bench.model.request import TOKENS_A_TURN, Request
 from woqgemm.integrations.pretrained import from_pretrained
 from woqgemm.measuring.timing import Unavailable
-from woqgemm.models import WoqLinear, decode, decode_llama
+from woqgemm.models import WoqLinear
 from woqgemm.models.experts import WoqExperts
 
 
+class _Clock:
+    """A streamer. Its first time is the prompt's."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
 class _Transformer:
-    compiles, _note = False, ""
+    note, compiles, token_bytes = "", False, 0
 
-    def __init__(self, model: Any, decoder: decode.Decoder, request: Request) -> None:
-        self.config = model.config.get_text_config().to_dict()
-        self._model, self._decoder, self._capacity = model, decoder, request.capacity
-        context = self.config.get("max_position_embeddings") or self.config.get("n_positions")
-        if request.capacity > (context or request.capacity):
-            raise ValueError(
-                f"the prompt and the answer need {request.capacity} tokens; the model takes "
-                f"{context}, so lower --prompt-tokens"
-            )
+    def __init__(self, model: Any, request: Request) -> None:
+        self._model, self._request = model, request
+        self._tokens = torch.empty(0)
+        self._cache: dict[str, Any] = {}  # under the name that this transformers has for it
 
-    @property
-    def note(self) -> str:
-        return self._note
+    def _generate(self, tokens: torch.Tensor, count: int, **options: Any) -> Any:
+        output = self._model.generate(
+            tokens,
+            attention_mask=torch.ones_like(tokens),
+            max_new_tokens=count,
+            do_sample=False,
+            eos_token_id=None,
+            return_dict_in_generate=True,
+            **options,
+        )
+        self._tokens = output.sequences
+        self._cache = {k: v for k, v in output.items() if isinstance(v, transformers.Cache)}
+        return output
 
-    def start(self, prompt: Sequence[int]) -> Any:
-        return self._decoder.start(torch.tensor([prompt]), self._capacity)[0].numpy()
+    def _new_cache(self) -> dict[str, Any]:
+        return {}
 
-    def step(self, token: int) -> Any:
-        return self._decoder.step(torch.tensor([[token]]))[0].numpy()
+    def prefill(self, prompts: list[list[int]]) -> float:
+        tokens, self._cache = torch.tensor(prompts), self._new_cache()
+        start = time.perf_counter()
+        if self._request.decodes:
+            result = self._generate(tokens, 1, output_logits=True, **self._cache).logits[0]
+        else:
+            with torch.no_grad():
+                result = self._model(tokens, attention_mask=_padding(tokens))[0]
+        seconds = time.perf_counter() - start
+        if not result.isfinite().all():
+            raise ValueError("its results are not finite")
+        return seconds
+
+    def decode(self, tokens: list[int]) -> float:
+        clock, self._tokens[:, -1] = _Clock(), torch.tensor(tokens)
+        self._generate(self._tokens, 1 + TOKENS_A_TURN, streamer=clock, **self._cache)
+        return (clock.times[-1] - clock.times[1]) / TOKENS_A_TURN
 
 
-def _set_up(request: Request) -> None:
-    torch.set_num_threads(request.threads)
+def _padding(tokens: torch.Tensor) -> torch.Tensor:
+    """Sentences that were sorted by length, as sentence-transformers does: a little is padding."""
+    count, length = tokens.shape
+    return (torch.arange(length) < torch.linspace(length, 0.75 * length, count)[:, None]).long()
+
+
+def _set_up(threads: int) -> None:
+    torch.set_num_threads(threads)
     inductor_config.compile_threads = 1  # no worker processes beside the timings
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
 
 def _float_model(request: Request, dtype: torch.dtype) -> Any:
-    if request.shape:
-        return seeded.dense(request.shape, dtype)
-    if request.model.lower().endswith(".gguf") or hasattr(
-        transformers.AutoConfig.from_pretrained(request.model), "quantization_config"
-    ):
+    if request.is_seeded:
+        return seeded.dense(request.config, dtype)
+    if request.model.lower().endswith(".gguf") or "quantization_config" in request.config:
         raise Unavailable("it needs a float checkpoint")
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        request.model, dtype=dtype, use_safetensors=True
-    )
+    kind = transformers.AutoModelForCausalLM if request.decodes else transformers.AutoModel
+    return kind.from_pretrained(request.model, dtype=dtype, use_safetensors=True)
 
 
-def _our_kernels(source: str) -> list[str]:
-    """The names of those in a module that Inductor generated."""
-    kernels = re.findall(r"^(\w+) = async_compile\.cpp_pybinding\((.*?)'''\)", source, re.M | re.S)
-    return [name for name, code in kernels if "WoqJob job" in code]
+def token_bytes(model: Any) -> int:
+    """Of the quantized weights that one token reads."""
+    total = 0
+    for module in model.modules():
+        if isinstance(module, WoqLinear):
+            total += module.packed.nbytes
+        elif isinstance(module, WoqExperts):
+            total += module.packed.nbytes * model.config.num_experts_per_tok // module.num_experts
+    return total
 
 
 class Ours(_Transformer):
-    def __init__(self, request: Request, compiles: bool) -> None:
-        _set_up(request)
-        if request.shape:
-            model = seeded.quantized(request.shape, request)
-        else:
-            model = from_pretrained(
-                request.model,
-                request.format,
-                group_size=request.group_size,
-                precision=request.precision,
-                dtype=getattr(torch, request.dtype),
-            )
-        if not model.can_generate() or model.config.is_encoder_decoder:
-            raise ValueError(f"{request.model} is a {type(model).__name__}, not a decoder of text")
-        decoder = decode.decoder_for(model, request.capacity, compile=compiles)
-        super().__init__(model, decoder, request)
+    def __init__(self, request: Request, compiles: bool, group: Any = None) -> None:
+        _set_up(request.threads if group is None else request.threads // group.size())
+        group_size: Any = request.group_size
+        model = from_pretrained(
+            request.model,
+            request.format,
+            group_size=group_size,
+            precision=request.precision,
+            dtype=getattr(torch, request.dtype),
+            model_class=None if request.decodes else transformers.AutoModel,
+            process_group=group,
+            compile=compiles,
+        )
+        super().__init__(model, request)
         self.compiles = compiles
-        self._note = f"groups of {request.group_size}" if request.group_size else "per channel"
+        if request.decodes and group is None:
+            self.token_bytes = token_bytes(model)
 
-    @contextmanager
-    def timing_products(self) -> Iterator[list[float]]:
-        """Collects the seconds of each quantized product, with whatever is fused into it."""
-        seconds: list[float] = []
 
-        def timed(function: Callable[..., Any]) -> Callable[..., Any]:
-            def call(*args: Any, **kwargs: Any) -> Any:
-                start = time.perf_counter()
-                result = function(*args, **kwargs)
-                seconds.append(time.perf_counter() - start)
-                return result
+class Rank(Ours):
+    """One of the processes that share a model. They meet through a file."""
 
-            return call
+    def __init__(self, request: Request, meeting: Path, size: int, rank: int) -> None:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        distributed = torch.distributed
+        distributed.init_process_group("gloo", meeting.as_uri(), world_size=size, rank=rank)
+        super().__init__(request, False, distributed.group.WORLD)
 
-        with ExitStack() as stack:
-            for module in PyCodeCache.modules:
-                for name in _our_kernels(Path(module.__file__ or "").read_text()):
-                    stack.enter_context(patch.object(module, name, timed(getattr(module, name))))
-            # A compiled graph guards on the modules in it, so only those outside may be touched.
-            eager = self._model.modules() if not self.compiles else ()
-            if self.compiles and isinstance(self._decoder, decode_llama.LlamaDecoder):
-                eager = [self._model.lm_head]
-            for layer in eager:
-                if isinstance(layer, WoqLinear | WoqExperts):
-                    stack.enter_context(patch.object(layer, "forward", timed(layer.forward)))
-            yield seconds
+
+def _require_vector_code() -> None:
+    if not cpu_vec_isa.pick_vec_isa():
+        raise Unavailable("Inductor's vector probe failed, so it would emit scalar code")
+    inductor_config.freezing = True
 
 
 class Float(_Transformer):
-    def __init__(self, request: Request, dtype: str) -> None:
-        _set_up(request)
+    """Compiled, it is frozen, which lets oneDNN pack its weights once."""
+
+    def __init__(self, request: Request, dtype: str, compiles: bool) -> None:
+        _set_up(request.threads)
         model = _float_model(request, getattr(torch, dtype))
-        super().__init__(model, decode.ForwardDecoder(model), request)
+        if compiles:
+            _require_vector_code()
+            model.compile(dynamic=False)
+        super().__init__(model, request)
+        self.compiles = compiles
 
 
 class Torchao(_Transformer):
-    """It gets our loop and our attention, which are faster than transformers' own.
-
-    Inductor's GEMM template needs frozen weights, so each layer is compiled by itself.
-    """
+    """Inductor's GEMM template needs frozen weights and fixed shapes, and so a static cache."""
 
     compiles = True
 
     def __init__(self, request: Request) -> None:
-        if request.format != "int8" or request.group_size:
+        if request.format not in ("int8", None) or request.group_size not in ("auto", None):
             raise Unavailable("it is timed in per-channel int8 only")
         from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-        _set_up(request)
-        if not cpu_vec_isa.pick_vec_isa():
-            raise Unavailable("Inductor's vector probe failed, so it would emit scalar code")
+        _set_up(request.threads)
+        _require_vector_code()
         model = _float_model(request, torch.bfloat16)
-        if not decode_llama.fits(model, request.capacity):
-            raise Unavailable("it is timed on models of Llama's kind only")
-        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.data)  # untied
+        head = model.get_output_embeddings()
+        head.weight = torch.nn.Parameter(head.weight.data)  # untied
         quantize_(model, Int8WeightOnlyConfig())
-        inductor_config.freezing = True
-        dynamo = torch._dynamo.config
-        dynamo.recompile_limit = dynamo.accumulated_recompile_limit = 4 * len(model.model.layers)
-        stages = {
-            name: torch.compile(stage, mode="max-autotune", dynamic=False, fullgraph=True)
-            for name, stage in vars(decode_llama.Stages()).items()
-        }
-        decoder = decode_llama.LlamaDecoder(model, decode_llama.Stages(**stages))
-        super().__init__(model, decoder, request)
+        model.compile(mode="max-autotune", dynamic=False)
+        super().__init__(model, request)
+        self._static = transformers.StaticCache(model.config, max_cache_len=request.capacity)
 
-    @property
-    def note(self) -> str:
-        return f"{counters['inductor']['cpp_templated_kernel_counter']} template kernels"
+    def _new_cache(self) -> dict[str, Any]:
+        self._static.reset()
+        return {"past_key_values": self._static}
+
+    def decode(self, tokens: list[int]) -> float:
+        seconds = super().decode(tokens)
+        self.note = f"{counters['inductor']['cpp_templated_kernel_counter']} template kernels"
+        return seconds

@@ -3,76 +3,60 @@
 import importlib
 import random
 import re
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from woqgemm.bench.model.request import TOKENS_A_TURN, Contender, Request
+from woqgemm.bench.model.request import Contender, Request
 
 _contender: Contender
-_tokens: list[int]
+_request: Request
+_random = random.Random(0)
 
 
-def load(maker: str, request: Request, *arguments: Any) -> tuple[dict[str, Any], str]:
-    """Makes the contender `module.Class` and warms it up. Returns its config and its note."""
-    global _contender, _tokens
+def load(maker: str, request: Request, *arguments: Any) -> tuple[str, int]:
+    """Makes the contender `module.Class` and warms it up. Returns its note and token_bytes."""
+    global _contender, _request
     module, name = maker.split(".")
-    _contender = getattr(importlib.import_module(f"{__package__}.{module}"), name)(
-        request, *arguments
-    )
-    vocabulary = range(_contender.config["vocab_size"])
-    _tokens = random.Random(0).choices(vocabulary, k=request.prompt_tokens)
-    # Any prompt brings the weights into memory, but a compiler must see the real one.
-    _checked(_contender.start(_tokens if _contender.compiles else _tokens[:16]))
-    decode()
+    kind = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    _contender, _request = kind(request, *arguments), request
+    # Any prompt brings the weights into memory, but a compiler must see the real length.
+    whole = _contender.compiles or not request.decodes
+    _contender.prefill(_draw(request.prompt_tokens if whole else min(request.prompt_tokens, 16)))
+    if request.decodes:
+        decode()
+    _random.seed(1)
     with suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")  # the peak is that of running, from here on
-    return _contender.config, _contender.note
+        (_process() / "clear_refs").write_text("5")  # the peak is that of running, from here on
+    return _contender.note, _contender.token_bytes
 
 
-def _checked(logits: Any) -> None:
-    if not np.isfinite(logits).all():
-        raise ValueError("its logits are not finite")
+def _draw(length: int) -> list[list[int]]:
+    vocabulary = range(_request.config["vocab_size"] - 1)
+    return [_random.choices(vocabulary, k=length) for _ in range(_request.batch)]
 
 
 def prefill() -> float:
-    """The seconds from the prompt to the first token."""
-    start = time.perf_counter()
-    logits = _contender.start(_tokens)
-    logits.argmax()
-    seconds = time.perf_counter() - start
-    _checked(logits)
-    return seconds
-
-
-def _steps() -> float:
-    start = time.perf_counter()
-    for i in range(TOKENS_A_TURN):
-        logits = _contender.step(_tokens[i % len(_tokens)])
-        logits.argmax()
-    seconds = time.perf_counter() - start
-    _checked(logits)
-    return seconds
+    return _contender.prefill(_draw(_request.prompt_tokens))
 
 
 def decode() -> float:
-    """The seconds for a token, after one that wakes the threads and refills the caches."""
-    _contender.step(_tokens[0])
-    return _steps() / TOKENS_A_TURN
+    return _contender.decode([token for (token,) in _draw(1)])
 
 
-def decode_with_share() -> float:
-    """The share of a token's time that our products take."""
-    ours: Any = _contender
-    with ours.timing_products() as products:
-        ours.step(_tokens[0])
-        products.clear()
-        seconds = _steps()
-    return float(sum(products)) / seconds
+def _server() -> Any:
+    return getattr(globals().get("_contender"), "server", None)
+
+
+def _process() -> Path:
+    return Path("/proc", "self" if _server() is None else str(_server().pid))
 
 
 def peak_bytes() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", (_process() / "status").read_text())[0])
+
+
+def close() -> None:
+    if (server := _server()) is not None:
+        server.terminate()
+        server.wait()

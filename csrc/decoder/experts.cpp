@@ -1,4 +1,4 @@
-#include "runtime/experts.h"
+#include "decoder/experts.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,6 +7,7 @@
 
 #include "base/memory.h"
 #include "base/parallel.h"
+#include "decoder/stages.h"
 #include "host/host.h"
 #include "runtime/run.h"
 #include "weight/check.h"
@@ -18,6 +19,10 @@ namespace {
 constexpr int64_t kMaxPartBytes = int64_t{128} << 20;
 // Below this many summed values, a parallel region costs more than it saves.
 constexpr int64_t kParallelSumValues = int64_t{1} << 16;
+
+// Kept between calls: for a prompt, the kernel would otherwise clear their pages in every layer.
+thread_local Arena hidden_arena(/*huge_pages=*/true);
+thread_local Arena parts_arena(/*huge_pages=*/true);
 
 template <typename Void>
 BasicMatrix<Void> rows_of(BasicMatrix<Void> matrix, int64_t begin, int64_t end) {
@@ -41,7 +46,16 @@ struct GateStore {
   Matrix hidden;
 };
 
-void store_gated(void* context, const FinishedTile& tile) {
+void store_silu(void* context, const FinishedTile& tile) {
+  const Matrix& hidden = static_cast<const GateStore*>(context)->hidden;
+  const decoder::Stages& stages = decoder::host_stages();
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    stages.gate(tile.values[0] + row * tile.ld, tile.values[1] + row * tile.ld, tile.cols,
+                address_of(hidden, tile.row + row, tile.col), hidden.dtype);
+  }
+}
+
+void store_clamped(void* context, const FinishedTile& tile) {
   const auto& [experts, stages, hidden] = *static_cast<const GateStore*>(context);
   const float alpha = experts->alpha;
   const float limit = experts->limit;
@@ -49,14 +63,9 @@ void store_gated(void* context, const FinishedTile& tile) {
     float* const gate = tile.values[0] + row * tile.ld;
     const float* const up = tile.values[1] + row * tile.ld;
     for (int64_t col = 0; col < tile.cols; ++col) {
-      if (experts->gating == Gating::kSilu) {
-        gate[col] = gate[col] / (1 + std::exp(-gate[col])) * up[col];
-      } else {
-        // With the value first, min and max pass a NaN on.
-        const float g = std::min(gate[col], limit);
-        gate[col] =
-            g / (1 + std::exp(-alpha * g)) * (std::max(std::min(up[col], limit), -limit) + 1);
-      }
+      // With the value first, min and max pass a NaN on.
+      const float g = std::min(gate[col], limit);
+      gate[col] = g / (1 + std::exp(-alpha * g)) * (std::max(std::min(up[col], limit), -limit) + 1);
     }
   }
   stages->store({tile.values[0], tile.ld}, nullptr, tile.rows, tile.cols,
@@ -78,10 +87,10 @@ class Batch {
   void run_into(const Matrix& y) const {
     const auto rows = static_cast<int64_t>(tokens_.size());
     const int64_t width = groups_.empty() ? 0 : groups_[0].weights[kGate].n();
-    const Allocation hidden_bytes = allocate(rows * width * size_of(x_.dtype), /*huge_pages=*/true);
-    const Allocation part_bytes = allocate(rows * x_.cols * sizeof(float), /*huge_pages=*/true);
-    const Matrix hidden(hidden_bytes.get(), x_.dtype, rows, width);
-    const Matrix parts(part_bytes.get(), DType::kFloat32, rows, x_.cols);
+    const Matrix hidden(hidden_arena.reserve(rows * width * size_of(x_.dtype)), x_.dtype, rows,
+                        width);
+    const Matrix parts(parts_arena.reserve(rows * x_.cols * sizeof(float)), DType::kFloat32, rows,
+                       x_.cols);
     if (!groups_.empty()) {
       run_gate_and_up(hidden);
       run_down(hidden, parts);
@@ -160,7 +169,7 @@ class Batch {
       Layer& layer = layers.emplace_back(layer_of(group, kGate));
       layer.weights[1] = &group.weights[kUp];
       layer.biases[1] = bias_of(group, kUp);
-      layer.store = store_gated;
+      layer.store = experts_.gating == Gating::kSilu ? store_silu : store_clamped;
       layer.context = &store;
     }
     Job job = job_of(x_, layers);

@@ -1,6 +1,6 @@
 // Mixture of experts as two grouped GEMMs: gate and up of all routed experts, then their down.
-#ifndef WOQ_RUNTIME_EXPERTS_H_
-#define WOQ_RUNTIME_EXPERTS_H_
+#ifndef WOQ_DECODER_EXPERTS_H_
+#define WOQ_DECODER_EXPERTS_H_
 
 #include <woq/linear.h>
 
@@ -44,4 +44,4 @@ void run_experts(const ConstMatrix& x, const Routing& routing, const Experts& ex
 
 }  // namespace woq
 
-#endif  // WOQ_RUNTIME_EXPERTS_H_
+#endif  // WOQ_DECODER_EXPERTS_H_
