@@ -80,6 +80,7 @@ test-oldest: system-packages
 	$(OLDEST)/bin/python -m pytest -q
 
 test-full:: test test-every-torch test-oldest
+	@$(PYTHON) scripts/python-packages.py test-tools
 	$(PYTHON) -m pytest -q -m slow
 
 lint: test-build

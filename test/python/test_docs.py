@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -24,7 +25,8 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    pages = [page for page in PAGES if blocks(page, language)]
+    """tools.md needs real models, and test_real_models.py runs it."""
+    pages = [page for page in PAGES if blocks(page, language) and page.name != "tools.md"]
     assert pages
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
@@ -34,6 +36,8 @@ def surroundings(tmp_path, monkeypatch):
     """A folder stands in for the hub's model, and one rank for torchrun's."""
     monkeypatch.chdir(tmp_path)
     tiny_models.save("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tiny_models.save_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+    shutil.copy(ROOT / "LICENSE", tmp_path)
     rank = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     for name, value in (rank | {"GLOO_SOCKET_IFNAME": "lo"}).items():
         monkeypatch.setenv(name, value)
@@ -44,11 +48,16 @@ def surroundings(tmp_path, monkeypatch):
         torch.distributed.destroy_process_group()
 
 
-@pages_with("python")
-def test_python_runs(page, surroundings):
+def run_python(page):
     namespace = {"__name__": "example"}
     for block in blocks(page, "python"):
         exec(compile(block, str(page), "exec"), namespace)
+    return namespace
+
+
+@pages_with("python")
+def test_python_runs(page, surroundings):
+    run_python(page)
 
 
 @pages_with("cpp")
