@@ -1,4 +1,4 @@
-"""Measures the planner, and prints the tables of docs/planner.md."""
+"""Measures the planner: scaling, split-K and what planning costs."""
 
 import argparse
 import ctypes
@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from woqgemm.bench.settings import SHAPE_SETS, parse_shapes
+from woqgemm.core.names import DEFAULT_GROUP_SIZES
 from woqgemm.measuring.limits import Probes, fresh_huge_pages, last_cache_bytes
 from woqgemm.measuring.timing import Timer, interleave
-from woqgemm.names import DEFAULT_GROUP_SIZES
 from woqgemm.tuning import native
 from woqgemm.tuning.problem import MACHINES, Problem
 from woqgemm.tuning.trial import ColdWeights, Trial

@@ -91,7 +91,7 @@ int block_for(const Problem& problem, const Engine& engine) {
 
 bool is_asymmetric(const Problem& problem) { return problem.has_zeros || problem.has_offsets; }
 
-// The cycles to dequantize 16 lines of a B tile. docs/engines.md derives these.
+// The cycles to dequantize 16 lines of a B tile. test/emulation/budget.py counts them.
 double cycles_to_dequantize(const Problem& problem, Arithmetic arithmetic) {
   const FormatInfo& format = info_of(problem.format);
   if (arithmetic == Arithmetic::kInt8) return 20;

@@ -58,6 +58,5 @@ def __dir__() -> list[str]:
 # Where torch is loaded already, register the operators now: torch.export.load looks for them.
 if "torch" in sys.modules:
     importlib.import_module("woqgemm.ops")
-    importlib.import_module("woqgemm.experts_op")
 
 importlib.import_module("woqgemm.integrations.registration").register()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from woqgemm import ops
-from woqgemm.errors import require_type
+from woqgemm.core.errors import require_type
 from woqgemm.weights import PackedWeight, QuantizedWeight, require_weight
 
 

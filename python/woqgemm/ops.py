@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from woqgemm import gradients
 from woqgemm.codegen.formats import format_named
-from woqgemm.schemas import bind
+from woqgemm.core import gradients
+from woqgemm.core.schemas import bind
 
 LIBRARY_PATH = Path(__file__).with_name("libwoqgemm_ops.so")
 if not LIBRARY_PATH.exists():
@@ -150,6 +150,16 @@ input_grad_packed = define(
 dequantize = define(f"dequantize({_WEIGHT}, {_LOOK_UP}) -> Tensor", _fake_dequantize)
 dequantize_packed = define(f"dequantize_packed({_PACKED}, {_LOOK_UP}) -> Tensor", _fake_dequantize)
 
+# y[t] = sum over j of top_k_weights[t, j] * down_e(activation(gate_e(x[t]), up_e(x[t]))), where e
+# is top_k_index[t, j]. Row e of `extents` has the start and size, in `packed`, of gate, up and
+# down. `activation` is "silu", or "clamped_swiglu", which alone reads alpha and limit.
+experts = define(
+    "experts(Tensor x, Tensor top_k_index, Tensor top_k_weights, Tensor packed, Tensor extents, "
+    "Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, str activation, float alpha, "
+    f"float limit, {OPTIONS}) -> Tensor",
+    lambda x, out_dtype, **_: x.new_empty(x.shape, dtype=out_dtype),
+)
+
 # Returns codes and scales, then zeros unless symmetric.
 quantize = define(
     "quantize(Tensor weight, str format, int group_size, bool symmetric) -> Tensor[]",
@@ -179,5 +189,6 @@ gradients.register(library, linear, mxfp4_linear, input_grad, dequantize)
 gradients.register(
     library, linear_packed, mxfp4_linear_packed, input_grad_packed, dequantize_packed
 )
+gradients.refuse_for_experts(library, experts)
 
 torch.ops.load_library(str(LIBRARY_PATH))

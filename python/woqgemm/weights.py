@@ -7,8 +7,8 @@ from torch import Tensor
 
 from woqgemm import ops
 from woqgemm.codegen.formats import format_named
-from woqgemm.errors import require_type
-from woqgemm.names import DEFAULT_GROUP_SIZES
+from woqgemm.core.errors import require_type
+from woqgemm.core.names import DEFAULT_GROUP_SIZES
 
 GroupSize = int | Literal["auto"] | None
 

@@ -1,8 +1,10 @@
 // libFuzzer's entry to the two parsers in C++. Input that starts as a packed weight does is one.
+#include <cstring>
 #include <stdexcept>
 #include <string_view>
 
 #include "plan/tuning.h"
+#include "support/draw.h"
 #include "support/packed_bytes.h"
 #include "support/reference.h"
 #include "support/runner.h"
@@ -36,7 +38,23 @@ void use_tuning_table(std::string_view text) {
 }  // namespace
 }  // namespace woq::test
 
-// NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name
+// NOLINTBEGIN(readability-identifier-naming): libFuzzer's names
+extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t most);
+
+// Nor could it find the size that another format needs, so now and then it gets a new weight.
+extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t most, unsigned seed) {
+  woq::test::Random random(seed);
+  if (random.one_in(64)) {
+    const woq::test::Weight weight(woq::test::draw_spec(random, 20000).weight, 9, 41, random);
+    const woq::PackedWeight packed = woq::pack(weight.view(), 1);
+    if (packed.size() <= most) {
+      std::memcpy(data, packed.data(), packed.size());
+      return packed.size();
+    }
+  }
+  return LLVMFuzzerMutate(data, size, most);
+}
+
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const std::string_view input(reinterpret_cast<const char*>(data), size);
   try {
@@ -50,3 +68,4 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   }
   return 0;
 }
+// NOLINTEND(readability-identifier-naming)

@@ -45,7 +45,7 @@ test-fuzz: test-packages
 	$(call cpp_build,fuzz,clang++,$(FUZZ_FLAGS),fuzz,-DWOQ_LAST_ISA=portable)
 	@mkdir -p build-fuzz/corpus
 	OMP_WAIT_POLICY=passive build-fuzz/test/cpp/fuzz -max_total_time=$(FUZZ_SECONDS) -verbosity=0 \
-	  -print_final_stats=1 -artifact_prefix=build-fuzz/ build-fuzz/corpus test/cpp/golden
+	  -max_len=8192 -print_final_stats=1 -artifact_prefix=build-fuzz/ build-fuzz/corpus test/cpp/golden
 
 test-million: test-build
 	OMP_WAIT_POLICY=passive build/test/cpp/conformance --cases 1000000 --size 30000 --seed 2

@@ -15,11 +15,11 @@ from woqgemm.bench.peers import ggml, onnxruntime, openvino
 from woqgemm.cli.main import main
 from woqgemm.codegen.engines import ENGINES
 from woqgemm.codegen.formats import FORMATS
+from woqgemm.core.names import DEFAULT_GROUP_SIZES
 from woqgemm.measuring import limits, timing
 from woqgemm.measuring.layer import Reference, random_layer, random_x
 from woqgemm.measuring.limits import copy_count
 from woqgemm.measuring.timing import Unavailable
-from woqgemm.names import DEFAULT_GROUP_SIZES
 
 QUICK = ["--budget", "0", "--min-rounds", "1", "--cold-mib", "0.02", "--threads", "1"]
 IN_PROCESS_PEERS = {"aten", "dense-bf16", "dense-fp32", "onnxruntime", "openvino", "openvino-int8"}

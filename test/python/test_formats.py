@@ -13,8 +13,8 @@ import woqgemm
 from woqgemm import PackedWeight, QuantizedWeight, woq_linear
 from woqgemm.blocks import join_blocks, split_blocks
 from woqgemm.codegen import ENGINES, FORMATS
+from woqgemm.core.nibbles import join_bits, split_bits
 from woqgemm.models.slices import columns_per_scale, take_groups, take_rows
-from woqgemm.nibbles import join_bits, split_bits
 
 GGUF = list(reference.GGUF_HALVES)
 BLOCKS = [*GGUF, "nvfp4"]

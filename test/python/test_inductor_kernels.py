@@ -25,7 +25,8 @@ from torch import nn
 from torch._inductor.utils import run_and_get_code
 
 import woqgemm
-from woqgemm import QuantizedWeight, WoqLinear, aten_int4, ops, woq_linear
+from woqgemm import QuantizedWeight, WoqLinear, ops, woq_linear
+from woqgemm.core import aten_int4
 from woqgemm.inductor import source
 from woqgemm.tuning import native
 from woqgemm.tuning.problem import Problem

@@ -27,7 +27,7 @@ from torchao.quantization import (
 )
 
 import woqgemm
-from woqgemm import aten_int4
+from woqgemm.core import aten_int4
 from woqgemm.inductor.job import decode, linears
 
 aten = torch.ops.aten

@@ -9,19 +9,8 @@ ROOT = Path(__file__).parents[2]
 # Each may use those before it.
 CPP = ["include", "base", "plan", "host", "weight", "runtime", "decoder", "torch"]
 PYTHON = [
-    *("codegen", "names", "errors", "json_files", "nibbles", "blocks", "schemas", "aten_int4"),
-    *("gradients", "ops", "experts_op", "weights", "linear"),
-    *(
-        "quantization",
-        "measuring",
-        "tuning",
-        "inductor",
-        "models",
-        "checkpoints",
-        "integrations",
-        "bench",
-        "cli",
-    ),
+    *("codegen", "core", "blocks", "ops", "weights", "linear", "quantization", "measuring"),
+    *("tuning", "inductor", "models", "checkpoints", "integrations", "bench", "cli"),
 ]
 
 

@@ -9,7 +9,8 @@ from reference import FORMATS, assert_linear_close
 from weights import KINDS, random_weight, replace
 
 import woqgemm
-from woqgemm import WoqLinear, gradients, ops, woq_linear
+from woqgemm import WoqLinear, ops, woq_linear
+from woqgemm.core import gradients
 
 
 def traced(function, **options):

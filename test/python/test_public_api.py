@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import woqgemm
-from woqgemm import experts_op, ops
+from woqgemm import ops
 from woqgemm.cli.main import _build_parser
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
@@ -38,7 +38,7 @@ def python_api():
 
 def operators():
     """Those that an exported program can hold."""
-    for op in [*vars(ops).values(), experts_op.experts]:
+    for op in vars(ops).values():
         if isinstance(op, torch._ops.OpOverload) and torch.Tag.pt2_compliant_tag in op.tags:
             yield str(op._schema)
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from woqgemm.core.names import DTYPES
 from woqgemm.measuring.layer import FLOAT_TOLERANCE, Layer
-from woqgemm.names import DTYPES
 
 Weight = TypeVar("Weight")
 

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from woqgemm.json_files import read_object
-from woqgemm.names import PRECISIONS
+from woqgemm.core.json_files import read_object
+from woqgemm.core.names import PRECISIONS
 
 SCHEMA = 2
 # Relative L2 errors: about one rounding to bf16, and x rounded to 8 bits by blocks.

@@ -14,7 +14,7 @@ from woqgemm.checkpoints import conversions
 from woqgemm.checkpoints.blueprint import Blueprint
 from woqgemm.checkpoints.float_parts import Withheld
 from woqgemm.checkpoints.lending import lending
-from woqgemm.errors import naming
+from woqgemm.core.errors import naming
 from woqgemm.models import WoqLinear, experts, selection, slices, tensor_parallel, tie_embedding
 from woqgemm.models.convert import is_head
 from woqgemm.models.heap import release_free_memory

@@ -17,8 +17,8 @@ from woqgemm.checkpoints.entries import (
 )
 from woqgemm.checkpoints.settings import Settings
 from woqgemm.codegen.formats import FORMATS
-from woqgemm.errors import naming
-from woqgemm.nibbles import split_nibbles
+from woqgemm.core.errors import naming
+from woqgemm.core.nibbles import split_nibbles
 from woqgemm.weights import QuantizedWeight
 
 _LAYOUTS = (

@@ -8,7 +8,7 @@ from torch import Tensor
 from woqgemm.checkpoints import conversions
 from woqgemm.checkpoints.blueprint import Blueprint, refuse_missing
 from woqgemm.checkpoints.entries import Entry
-from woqgemm.errors import naming
+from woqgemm.core.errors import naming
 
 
 class Unread:

@@ -13,7 +13,7 @@ from woqgemm.checkpoints.entries import (
     warn_of_activations,
 )
 from woqgemm.checkpoints.settings import Settings
-from woqgemm.errors import naming
+from woqgemm.core.errors import naming
 from woqgemm.weights import QuantizedWeight
 
 _EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from woqgemm.codegen.formats import FORMATS
-from woqgemm.nibbles import join_nibbles
+from woqgemm.core.nibbles import join_nibbles
 from woqgemm.weights import QuantizedWeight, quantize
 
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

@@ -15,7 +15,7 @@ import gguf
 import torch
 from torch import Tensor
 
-from woqgemm.errors import naming
+from woqgemm.core.errors import naming
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9

@@ -18,7 +18,7 @@ from woqgemm.checkpoints.gguf_file import StoredTensor, read_header
 from woqgemm.checkpoints.gguf_rope import rope_tensors
 from woqgemm.checkpoints.settings import Settings
 from woqgemm.checkpoints.source import Source
-from woqgemm.errors import naming
+from woqgemm.core.errors import naming
 from woqgemm.weights import QuantizedWeight
 
 _TOP_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}

@@ -17,7 +17,7 @@ from woqgemm.checkpoints.gguf_file import read_header
 from woqgemm.checkpoints.gguf_splits import SPLITTINGS
 from woqgemm.checkpoints.gguf_vocabulary import array, end_tokens, special_id
 from woqgemm.checkpoints.settings import Settings
-from woqgemm.errors import naming
+from woqgemm.core.errors import naming
 
 _SPACE = "▁"
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}

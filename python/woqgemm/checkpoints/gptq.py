@@ -8,8 +8,8 @@ from torch import Tensor
 from woqgemm.checkpoints import words
 from woqgemm.checkpoints.entries import Entry, layers_with, take, warn_of_activations
 from woqgemm.checkpoints.settings import Settings
-from woqgemm.errors import naming
-from woqgemm.nibbles import join_nibbles
+from woqgemm.core.errors import naming
+from woqgemm.core.nibbles import join_nibbles
 from woqgemm.weights import QuantizedWeight
 
 # Column c of each eight is in nibble _AWQ_NIBBLES[c] of its word.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from woqgemm.checkpoints.entries import Entry
 from woqgemm.checkpoints.source import Source
-from woqgemm.errors import naming
+from woqgemm.core.errors import naming
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

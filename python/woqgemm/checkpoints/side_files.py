@@ -6,7 +6,7 @@ from pathlib import Path
 
 from woqgemm.checkpoints.source import MAX_JSON_BYTES, Source
 from woqgemm.checkpoints.tokenizer import copy_side_files
-from woqgemm.errors import naming
+from woqgemm.core.errors import naming
 
 _BESIDE = (
     "config_sentence_transformers.json",

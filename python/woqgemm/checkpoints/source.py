@@ -11,7 +11,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
-from woqgemm.json_files import read_object
+from woqgemm.core.json_files import read_object
 
 # The largest real ones, tokenizers and the indexes of huge mixtures of experts, are under 50 MiB.
 MAX_JSON_BYTES = 256 << 20

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from woqgemm.nibbles import join_nibbles, split_bits, split_nibbles
+from woqgemm.core.nibbles import join_nibbles, split_bits, split_nibbles
 from woqgemm.weights import QuantizedWeight
 
 BITS = (2, 3, 4, 8)

@@ -16,7 +16,7 @@ from woqgemm.checkpoints import compressed, config, conversions, shards
 from woqgemm.checkpoints.blueprint import Blueprint
 from woqgemm.checkpoints.entries import Checkpoint
 from woqgemm.checkpoints.tokenizer import write_json
-from woqgemm.errors import naming
+from woqgemm.core.errors import naming
 from woqgemm.models import selection
 from woqgemm.models.request import Request
 from woqgemm.weights import GroupSize, quantize

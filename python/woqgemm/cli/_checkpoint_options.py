@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from woqgemm.errors import naming
-from woqgemm.names import RECIPE
+from woqgemm.core.errors import naming
+from woqgemm.core.names import RECIPE
 
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from woqgemm.cli._checkpoint_options import add_checkpoint_arguments, quantization_options
-from woqgemm.names import DEFAULT_GROUP_SIZES, DTYPES, PRECISIONS, RECIPE
+from woqgemm.core.names import DEFAULT_GROUP_SIZES, DTYPES, PRECISIONS, RECIPE
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:

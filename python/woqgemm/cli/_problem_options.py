@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable
 
 from woqgemm.bench import settings
-from woqgemm.names import DEFAULT_GROUP_SIZES, DTYPES, PRECISIONS
+from woqgemm.core.names import DEFAULT_GROUP_SIZES, DTYPES, PRECISIONS
 from woqgemm.tuning.problem import Problem
 
 SHAPES_HELP = f"NxK, such as 4096x4096, or a set: {', '.join(settings.SHAPE_SETS)}"

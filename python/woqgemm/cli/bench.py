@@ -16,7 +16,7 @@ from typing import Any
 from woqgemm.bench import compare, results, settings, table
 from woqgemm.bench.model.request import SHAPES
 from woqgemm.codegen.formats import FORMATS
-from woqgemm.names import DEFAULT_GROUP_SIZES, DTYPES, PRECISIONS
+from woqgemm.core.names import DEFAULT_GROUP_SIZES, DTYPES, PRECISIONS
 
 
 def _checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:

@@ -10,7 +10,7 @@ from woqgemm.cli._checkpoint_options import (
     plain_notices,
     quantization_options,
 )
-from woqgemm.names import DEFAULT_GROUP_SIZES, RECIPE
+from woqgemm.core.names import DEFAULT_GROUP_SIZES, RECIPE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

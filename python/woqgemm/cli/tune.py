@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from woqgemm.bench import settings
 from woqgemm.cli import _problem_options as options
-from woqgemm.names import DTYPES
+from woqgemm.core.names import DTYPES
 from woqgemm.tuning.problem import Problem
 from woqgemm.tuning.table import Table
 

@@ -22,10 +22,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from woqgemm import ops
 from woqgemm.codegen import templates_digest
+from woqgemm.core.names import DTYPES
 from woqgemm.measuring.layer import Layer, random_x
 from woqgemm.measuring.limits import copy_count, last_cache_bytes
 from woqgemm.measuring.timing import Timer, interleave, repeating
-from woqgemm.names import DTYPES
 from woqgemm.tuning import native
 from woqgemm.tuning.problem import Problem
 from woqgemm.tuning.search import search

@@ -10,8 +10,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from woqgemm import aten_int4, names, ops
+from woqgemm import ops
 from woqgemm.codegen import FORMATS
+from woqgemm.core import aten_int4, names
 from woqgemm.tuning.problem import Problem
 
 T = TypeVar("T")

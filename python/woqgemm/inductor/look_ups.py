@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph
 
 from woqgemm import ops
-from woqgemm.schemas import bind
+from woqgemm.core.schemas import bind
 
 from .job import FLOAT_DTYPES, Layer, look_up
 from .match import read_our_operator

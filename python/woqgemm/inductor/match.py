@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from woqgemm import aten_int4, ops
+from woqgemm import ops
 from woqgemm.codegen import FORMATS
-from woqgemm.names import PRECISIONS
-from woqgemm.schemas import bind
+from woqgemm.core import aten_int4
+from woqgemm.core.names import PRECISIONS
+from woqgemm.core.schemas import bind
 
 from .dequantization import Operand, is_quantized, read_weight
 from .job import DTYPES, FLOAT_DTYPES, WEIGHT_OPERANDS, Job, dtype_name

@@ -9,7 +9,7 @@ import torch
 
 from woqgemm import ops
 from woqgemm.codegen import FORMATS, KernelSpec, render, render_micro_kernels
-from woqgemm.names import PRECISIONS
+from woqgemm.core.names import PRECISIONS
 from woqgemm.tuning import native
 
 from .job import DTYPES, Job, dtype_name

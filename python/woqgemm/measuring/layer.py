@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from woqgemm.blocks import split_blocks
 from woqgemm.codegen.formats import FORMATS, Format
-from woqgemm.nibbles import split_bits
+from woqgemm.core.nibbles import split_bits
 from woqgemm.weights import QuantizedWeight, quantize
 
 # Results past these relative errors are wrong, not rounded.

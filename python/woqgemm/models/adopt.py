@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from woqgemm import aten_int4
-from woqgemm.nibbles import join_nibbles
+from woqgemm.core import aten_int4
+from woqgemm.core.nibbles import join_nibbles
 from woqgemm.weights import QuantizedWeight
 
 # Attributes that make torchao quantize or rescale x too. Such a layer is not weight-only.

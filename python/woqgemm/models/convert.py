@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from woqgemm.errors import naming, require_type
+from woqgemm.core.errors import naming, require_type
 from woqgemm.models import experts, selection
 from woqgemm.models.adopt import adopt
 from woqgemm.models.embedding import WoqEmbedding, float_class, tie_embedding

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from woqgemm import experts_op
+from woqgemm import ops
 from woqgemm.models.heap import allocate
 from woqgemm.models.linear import WoqLinear
 from woqgemm.models.succession import original_of, refilled, take_over
@@ -76,7 +76,7 @@ class WoqExperts(nn.Module):
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """An index of `num_experts` is a slot with no expert, as in transformers."""
-        result: Tensor = experts_op.experts(
+        result: Tensor = ops.experts(
             hidden_states,
             top_k_index,
             top_k_weights,

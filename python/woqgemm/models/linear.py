@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from woqgemm.codegen.formats import FORMATS
-from woqgemm.errors import require_type
+from woqgemm.core.errors import require_type
 from woqgemm.linear import woq_linear
 from woqgemm.models.weight_view import WeightView
 from woqgemm.weights import PackedWeight, QuantizedWeight, quantize, require_weight

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from woqgemm.errors import require_type
+from woqgemm.core.errors import require_type
 from woqgemm.models.linear import WoqLinear
 from woqgemm.quantization import RECIPE, input_mean_squares, quantize_4bit
 from woqgemm.weights import GroupSize, PackedWeight, QuantizedWeight, quantize

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from woqgemm.blocks import join_blocks, split_blocks
 from woqgemm.codegen import FORMATS
-from woqgemm.nibbles import join_bits, split_bits
+from woqgemm.core.nibbles import join_bits, split_bits
 from woqgemm.weights import QuantizedWeight
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from woqgemm.blocks import join_blocks
 from woqgemm.codegen.formats import FORMATS
-from woqgemm.names import RECIPE
+from woqgemm.core.names import RECIPE
 from woqgemm.quantization.search import Grid, search
 from woqgemm.weights import QuantizedWeight
 

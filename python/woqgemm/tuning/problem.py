@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from woqgemm.json_files import read_object
-from woqgemm.names import DTYPES
+from woqgemm.core.json_files import read_object
+from woqgemm.core.names import DTYPES
 
 MACHINES: dict[str, dict[str, Any]] = {
     "xeon-2x56": {  # two of Xeon Platinum 8480+

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from woqgemm.json_files import read_object
+from woqgemm.core.json_files import read_object
 
 Entry = dict[str, Any]
 

@@ -6,6 +6,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from woqgemm.core.names import DTYPES
 from woqgemm.measuring.layer import (
     FLOAT_TOLERANCE,
     INT8_TOLERANCE,
@@ -15,7 +16,6 @@ from woqgemm.measuring.layer import (
 )
 from woqgemm.measuring.limits import copy_count
 from woqgemm.measuring.timing import Timer
-from woqgemm.names import DTYPES
 from woqgemm.tuning import native
 from woqgemm.tuning.native import Plan
 from woqgemm.tuning.problem import Problem

@@ -11,8 +11,8 @@ from typing import Any
 
 from woqgemm.bench.model.race import Entrant, describe, prepared, race
 from woqgemm.bench.model.request import SENTENCES, SHAPES, Request
+from woqgemm.core.names import DTYPES
 from woqgemm.measuring.timing import Unavailable, interleave
-from woqgemm.names import DTYPES
 
 PEERS = ("ggml", "inductor", "dense")
 # What llama.cpp runs beside a format that it does not have.

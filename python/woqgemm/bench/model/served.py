@@ -10,7 +10,7 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 from woqgemm.bench.model.request import TOKENS_A_TURN, Request
-from woqgemm.names import DTYPES
+from woqgemm.core.names import DTYPES
 
 _ANSWER_TOKENS = 3 * TOKENS_A_TURN
 

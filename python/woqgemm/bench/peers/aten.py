@@ -9,10 +9,10 @@ from torch import Tensor
 from woqgemm.bench.contender import Call, Rotation, fit
 from woqgemm.bench.peers import Makers
 from woqgemm.bench.settings import Settings
+from woqgemm.core.nibbles import split_nibbles
 from woqgemm.measuring.layer import Layer
 from woqgemm.measuring.limits import copy_count
 from woqgemm.measuring.timing import Unavailable
-from woqgemm.nibbles import split_nibbles
 
 _INT4_GROUP_SIZES = (256, 128, 64, 32)
 

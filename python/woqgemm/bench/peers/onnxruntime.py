@@ -14,9 +14,9 @@ from woqgemm.bench.contender import Call, fit
 from woqgemm.bench.peers import Makers
 from woqgemm.bench.peers.graph import Nodes
 from woqgemm.bench.settings import Settings
+from woqgemm.core.nibbles import join_nibbles
 from woqgemm.measuring.layer import INT8_TOLERANCE, Layer, ceil_div
 from woqgemm.measuring.timing import Unavailable
-from woqgemm.nibbles import join_nibbles
 
 # Its builds for Linux report to a server, unless this is set before they load.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from woqgemm.schemas import bind
+from woqgemm.core.schemas import bind
 
 # The backward pass holds this many dequantized weights at a time: 16 MiB of fp32.
 _SLAB_WEIGHTS = 1 << 22
@@ -86,3 +86,22 @@ def _register_backward(
         return tuple(gradient(ctx, name, grad) if needed else None for name, needed in needs)
 
     torch.library.register_autograd(op, backward, setup_context=setup_context, lib=library)
+
+
+def refuse_for_experts(library: torch.library.Library, experts: OpOverload) -> None:
+    """Through an operator, so that a compiled forward works and only a real backward is refused."""
+
+    @torch.library.custom_op("woqgemm::refuse_experts_backward", mutates_args=())
+    def refuse(grad: Tensor, like: Tensor) -> Tensor:
+        raise NotImplementedError("quantized experts have no gradient; they are for inference")
+
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0], inputs[2])
+
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, top_k_weights = ctx.saved_tensors
+        grads = (refuse(grad, x), None, refuse(grad, top_k_weights))
+        return grads + (None,) * (len(ctx.needs_input_grad) - len(grads))
+
+    refuse.register_fake(lambda grad, like: torch.empty_like(like))
+    torch.library.register_autograd(experts, backward, setup_context=remember, lib=library)

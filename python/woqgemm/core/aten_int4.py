@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from woqgemm.nibbles import join_nibbles
+from woqgemm.core.nibbles import join_nibbles
 
 # woq::AtenOrder: the columns in a block, and whether a byte pairs the two halves of a block.
 _ORDERS = {1: (32, False), 2: (32, True), 3: (64, True)}

@@ -1,0 +1,1 @@
+"""What the operators and every layer above them share. None of it is public."""
