@@ -11,6 +11,10 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 # An environment that is given from outside gets no woqgemm: it runs the checkout's.
 export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
+# A file at a time on each core. The workers share the cores, so their threads must not spin.
+PYTEST_OPTIONS = -q -n $(JOBS) --dist loadfile
+test test-newest-torch test-every-torch test-oldest test-full: export OMP_WAIT_POLICY := passive
+
 SOURCES = $(shell find csrc templates test benchmarks examples -name '*.h' -o -name '*.cpp')
 
 # All that the goals need is asked for first, so that a user without root rights gets one list.
@@ -55,7 +59,7 @@ test-build: test-packages build
 
 test:: test-build
 	ctest --test-dir build --output-on-failure -j $(JOBS)
-	$(PYTHON) -m pytest -q
+	$(PYTHON) -m pytest $(PYTEST_OPTIONS)
 
 # The tests that touch torch's API, on its newest release, from a wheel built against the oldest.
 NEWEST_TORCH := 2.14.1
@@ -63,10 +67,11 @@ TORCH_API_TESTS = $(wildcard $(patsubst %,test/python/test_%.py,\
   ops models adopt bad_input public_api inductor*))
 test-newest-torch: test-packages build
 	scripts/test-on-torch.sh $(PYTHON) $(abspath $(DEPS))/torch-$(NEWEST_TORCH) $(NEWEST_TORCH) \
-	  $(TORCH_API_TESTS)
+	  $(PYTEST_OPTIONS) $(TORCH_API_TESTS)
 
 test-every-torch: test-packages build
-	scripts/test-on-every-torch.sh $(PYTHON) $(abspath $(DEPS))/every-torch $(TORCH_API_TESTS)
+	scripts/test-on-every-torch.sh $(PYTHON) $(abspath $(DEPS))/every-torch \
+	  $(PYTEST_OPTIONS) $(TORCH_API_TESTS)
 
 # The Python tests on a package that is built and run with every dependency at its lower bound.
 OLDEST_PYTHON ?= python3
@@ -77,11 +82,11 @@ test-oldest: system-packages
 	test -d $(OLDEST) || $(OLDEST_PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python scripts/python-packages.py --oldest test
 	$(OLDEST)/bin/python -m pip install -q --no-deps --no-build-isolation --force-reinstall .
-	$(OLDEST)/bin/python -m pytest -q
+	$(OLDEST)/bin/python -m pytest $(PYTEST_OPTIONS)
 
 test-full:: test test-every-torch test-oldest
 	@$(PYTHON) scripts/python-packages.py test-tools
-	$(PYTHON) -m pytest -q -m slow
+	$(PYTHON) -m pytest $(PYTEST_OPTIONS) --dist load -m slow
 
 lint: test-build
 	@$(PYTHON) scripts/python-packages.py lint

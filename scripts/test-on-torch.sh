@@ -23,4 +23,4 @@ WOQ_BUILD_DIR=$PWD/build "$python" -m pip wheel -q --no-deps --no-build-isolatio
 import sys, torch, woqgemm
 assert torch.__version__.startswith('$version'), torch.__version__
 assert woqgemm.__file__.startswith(sys.prefix), woqgemm.__file__"
-"$other" -m pytest -q "$@"
+"$other" -m pytest "$@"

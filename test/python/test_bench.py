@@ -22,7 +22,9 @@ from woqgemm.measuring.limits import copy_count
 from woqgemm.measuring.timing import Unavailable
 
 QUICK = ["--budget", "0", "--min-rounds", "1", "--cold-mib", "0.02", "--threads", "1"]
-IN_PROCESS_PEERS = {"aten", "dense-bf16", "dense-fp32", "onnxruntime", "openvino", "openvino-int8"}
+IN_PROCESS_PEERS = {"aten", "dense-bf16", "dense-fp32", "onnxruntime", "openvino"}
+if "vnni" in Path("/proc/cpuinfo").read_text():  # without it, OpenVINO never rounds x
+    IN_PROCESS_PEERS.add("openvino-int8")
 BLOCK_FORMATS = [name for name, row in FORMATS.items() if row.block]
 RUNNABLE = [name for name in FORMATS if any(engine.takes(name) for engine in ENGINES)]
 BUILT_PEERS = Path(os.environ.get("WOQGEMM_PEERS_DIR", Path(__file__).parents[2] / ".deps/peers"))
