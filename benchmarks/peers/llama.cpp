@@ -37,11 +37,13 @@ bool sequences_have_vector_kernels() {
 // Each of `count` sequences has room for `capacity` tokens. Gives null if the model does not load.
 // All that is not given is llama.cpp's default.
 Sequences* sequences_create(const char* path, uint32_t count, uint32_t capacity, int threads,
-                            bool flash_attention) {
+                            bool flash_attention, bool repack) {
   llama_log_set(print_errors, nullptr);
   llama_backend_init();
   auto sequences = std::make_unique<Sequences>();
-  sequences->model.reset(llama_model_load_from_file(path, llama_model_default_params()));
+  llama_model_params loading = llama_model_default_params();
+  loading.use_extra_bufts = repack;
+  sequences->model.reset(llama_model_load_from_file(path, loading));
   if (!sequences->model) {
     return nullptr;
   }

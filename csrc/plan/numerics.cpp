@@ -110,9 +110,9 @@ double cycles_for(const Problem& problem, const Engine& engine, double m) {
     // fold beats the same arithmetic unfolded wherever it takes work out of the multiply.
     const bool saves = is_asymmetric(problem) || kernel::span_of(problem.group_size) < kDepth;
     const double folding = !engine.folds() ? 1 : saves ? 0.9 : 1.1;
-    // Without VNNI, bytes have short blocks, and taking an offset from each sum costs them their
+    // Without VNNI, bytes have short blocks, and taking a zero point from each sum costs them their
     // lead over folded words once there are enough rows to pay for the fold.
-    const bool short_blocks = engine.max_block < kDepth && is_asymmetric(problem) && m >= 40;
+    const bool short_blocks = engine.max_block < kDepth && problem.has_zeros && m >= 40;
     return (short_blocks ? 1.5 : folding) * kDepth * 32 * (m + 1) / engine.products_per_cycle;
   }
 

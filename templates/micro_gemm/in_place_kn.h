@@ -72,8 +72,8 @@ WOQ_INLINE void add_swept_block(const Product& p, int panels, int row, int index
     const VU ordered[1][4] = {{low_halves(sum[0], sum[1]), low_halves(sum[2], sum[3]),
                                high_halves(sum[0], sum[1]), high_halves(sum[2], sum[3])}};
     const int64_t at = group_index(groups, panel, index * p.block);
-    asymmetric ? add_block<true>(ordered, block, 0, groups, at, {out, 0})
-               : add_block<false>(ordered, block, 0, groups, at, {out, 0});
+    asymmetric ? add_block<Terms::kAny>(ordered, block, 0, groups, at, {out, 0})
+               : add_block<Terms::kScales>(ordered, block, 0, groups, at, {out, 0});
   }
 }
 

@@ -70,8 +70,8 @@ void multiply_nk_rows(const Product& p, int row, int k_begin, int k_end, const V
       for (int r = 0; r < kRows; ++r) sums[r][0] += Arithmetic::start(blocks + r * lda);
       const int64_t at = first_group + group_index(groups, 0, k);
       k += block;
-      __builtin_expect(asymmetric, 0) ? add_block<true>(sums, blocks, lda, groups, at, c)
-                                      : add_block<false>(sums, blocks, lda, groups, at, c);
+      __builtin_expect(asymmetric, 0) ? add_block<Terms::kAny>(sums, blocks, lda, groups, at, c)
+                                      : add_block<Terms::kScales>(sums, blocks, lda, groups, at, c);
       blocks += sizeof(XBlock);
     };
 

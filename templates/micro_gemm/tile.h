@@ -71,13 +71,16 @@ WOQ_INLINE bool is_asymmetric(const GroupTile& groups) {
          (kTakesOffsets && groups.offsets != nullptr);
 }
 
+enum class Terms : uint8_t { kScales, kScalesAndOffsets, kAny };
+
 // Scales the sums of one block and adds them to c. `x` is the first row's XBlock, and `at` the
 // block's group_index.
-template <bool kAsymmetric, int kRows, int kVectors>
+template <Terms kTerms, int kRows, int kVectors>
 WOQ_INLINE void add_block(const Vector (&sums)[kRows][kVectors], const std::byte* x, int64_t lda,
                           const GroupTile& groups, int64_t at, CTile c) {
-  const bool has_zeros = kAsymmetric && !Arithmetic::kZerosInOperands && groups.zeros != nullptr;
-  const bool has_offsets = kAsymmetric && groups.offsets != nullptr;
+  constexpr bool kAny = kTerms == Terms::kAny;
+  const bool has_zeros = kAny && !Arithmetic::kZerosInOperands && groups.zeros != nullptr;
+  const bool has_offsets = kAny ? groups.offsets != nullptr : kTerms == Terms::kScalesAndOffsets;
   const auto parameter = [&](const float* values, int v) {
     return load<VF>(values + at + vector_offset(v, groups.panel_stride));
   };
@@ -85,16 +88,17 @@ WOQ_INLINE void add_block(const Vector (&sums)[kRows][kVectors], const std::byte
   for (int r = 0; r < kRows; ++r, x += lda, c.values += c.ldc) {
     // One row at a time, or GCC loads early and spills.
     asm volatile("" : "+r"(x), "+r"(c.values) : : "memory");
-    const auto block = load<XBlock>(x);
+    const VF scale = splat(load<float>(x + offsetof(XBlock, scale)));
+    const VF x_total = has_offsets ? splat(load<float>(x + offsetof(XBlock, total))) : VF{};
+    const auto x_sum = load<decltype(XBlock::sum)>(x + offsetof(XBlock, sum));
     WOQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       VU sum = as<VU>(Arithmetic::finish(sums[r][v]));
-      if (has_zeros) sum -= as<VU>(truncate_to_int(parameter(groups.zeros, v)) * block.sum);
+      if (has_zeros) sum -= as<VU>(truncate_to_int(parameter(groups.zeros, v)) * x_sum);
       const VF real = std::is_same_v<Vector, VF> ? as<VF>(sum) : to_float(as<VI>(sum));
-      VF total = multiply_add(real * block.scale, parameter(groups.scales, v),
-                              load<VF>(c.values + v * kLanes));
-      if (has_offsets)
-        total = multiply_add(splat(block.total), parameter(groups.offsets, v), total);
+      VF total =
+          multiply_add(real * scale, parameter(groups.scales, v), load<VF>(c.values + v * kLanes));
+      if (has_offsets) total = multiply_add(x_total, parameter(groups.offsets, v), total);
       store(c.values + v * kLanes, total);
     }
   }
@@ -105,7 +109,7 @@ template <int kRows, int kVectors>
 __attribute__((noinline)) void add_asymmetric_block(const Vector (&sums)[kRows][kVectors],
                                                     const std::byte* x, int64_t lda,
                                                     GroupTile groups, int64_t at, CTile c) {
-  add_block<true>(sums, x, lda, groups, at, c);
+  add_block<Terms::kAny>(sums, x, lda, groups, at, c);
 }
 
 // C[row, panel] += A * B over k_begin <= k < k_end, for kRows rows and kPanels panels.
@@ -118,6 +122,10 @@ WOQ_INLINE void multiply_tile(const Product& p, int row, int panel, int k_begin,
   // A dot product takes four or five cycles. Integer sums can be split without changing a bit.
   constexpr int kChains =
       kVnni && std::is_same_v<Vector, VU> ? (3 + kRows * kVectors) / (kRows * kVectors) : 1;
+  // Offsets, as in Q4_K, get code of their own only where no fold takes them out of the multiply.
+  constexpr bool kOffsetsInLine =
+      std::is_same_v<Vector, VU> &&
+      (Source::kDecodes ? kRows == 1 && kPanels > 2 : kValueBytes == 1 && !kVnni);
   const int block = Source::kPlain ? kMaxBlock : kBlock != 0 ? kBlock : p.block;
   const GroupTile groups = p.b.groups;
   const bool asymmetric = !Source::kPlain && is_asymmetric(groups);
@@ -154,9 +162,11 @@ WOQ_INLINE void multiply_tile(const Product& p, int row, int panel, int k_begin,
 
     const int64_t at = group_index(groups, panel, k);
     if (__builtin_expect(!asymmetric, 1)) {
-      add_block<false>(sums[0], x, lda, groups, at, c);
+      add_block<Terms::kScales>(sums[0], x, lda, groups, at, c);
+    } else if (kOffsetsInLine && groups.zeros == nullptr) {
+      add_block<Terms::kScalesAndOffsets>(sums[0], x, lda, groups, at, c);
     } else if constexpr (Source::kDecodes && kRows <= kRegisters / 8 - 1 + kRegisters / 32) {
-      add_block<true>(sums[0], x, lda, groups, at, c);
+      add_block<Terms::kAny>(sums[0], x, lda, groups, at, c);
     } else {
       Vector stored[kRows][kVectors];
       WOQ_UNROLL

@@ -71,7 +71,7 @@ def test_a_turn_decodes_one_token_a_step_behind_the_prompt(tmp_path, config, rea
 
 def test_a_peer_that_cannot_run_says_why(tmp_path):
     with pytest.raises(Unavailable, match="`make peers` builds it"):
-        llama_cpp.LlamaCpp(replace(TINY, peers_dir=tmp_path), True)
+        llama_cpp.LlamaCpp(replace(TINY, peers_dir=tmp_path), True, True)
     with pytest.raises(Unavailable, match="per-channel int8 only"):
         torch_models.Torchao(replace(TINY, format="int4"))
 

@@ -100,9 +100,10 @@ def _entrants(
                 f"{name}, {args.ranks} ranks", "torch_models.Rank", one, meeting, args.ranks
             )
     if "ggml" in peers and request.gguf is not None:
-        # Which attention is faster depends on the CPU and on the phase.
-        for name, flash in {"llama.cpp": True, "llama.cpp, no flash": False}.items():
-            yield Entrant(name, "llama_cpp.LlamaCpp", many, (flash,))
+        # Which attention and which layout are the faster depends on the CPU and on the phase.
+        for flash, repack in itertools.product((True, False), repeat=2):
+            name = "llama.cpp" + ", no flash" * (not flash) + ", no repacking" * (not repack)
+            yield Entrant(name, "llama_cpp.LlamaCpp", many, (flash, repack))
     if "inductor" in peers and request.decodes and not args.clients:
         yield Entrant("torchao, Inductor", "torch_models.Torchao", request)
     for dtype in dict.fromkeys((request.dtype, "bfloat16", "float32")):

@@ -22,12 +22,12 @@ def find_shim(peers_dir: Path) -> Path:
 class LlamaCpp:
     note, compiles, token_bytes = "", False, 0
 
-    def __init__(self, request: Request, flash: bool) -> None:
+    def __init__(self, request: Request, flash: bool, repack: bool) -> None:
         self._library = library = ctypes.CDLL(str(find_shim(request.peers_dir)))
         if not hasattr(library, "sequences_add"):
             raise Unavailable("its library is of an older release; `make peers` builds it anew")
         library.sequences_have_vector_kernels.restype = c_bool
-        library.sequences_create.argtypes = [c_char_p, c_int, c_int, c_int, c_bool]
+        library.sequences_create.argtypes = [c_char_p, c_int, c_int, c_int, c_bool, c_bool]
         library.sequences_create.restype = c_void_p
         library.sequences_add.argtypes = [c_void_p, POINTER(c_int32), c_int, c_int, c_int]
         library.sequences_add.restype = POINTER(c_float)
@@ -35,7 +35,7 @@ class LlamaCpp:
             raise Unavailable("it was built without this CPU's vector instructions")
         assert request.gguf is not None
         self._sequences = library.sequences_create(
-            bytes(request.gguf), request.batch, request.capacity, request.threads, flash
+            bytes(request.gguf), request.batch, request.capacity, request.threads, flash, repack
         )
         if not self._sequences:
             raise Unavailable(f"it did not load {request.gguf.name}")
