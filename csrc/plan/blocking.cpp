@@ -60,7 +60,8 @@ Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Ma
   plan.numerics = numerics;
   const Target& target = machine.target;
   plan.fused_rows = fused_rows_of(engine, target);
-  plan.prefetch = target.prefetch;
+  const bool wide = problem.m == 1 && info_of(problem.format).bits >= 6;
+  plan.prefetch = wide ? target.wide_prefetch : target.prefetch;
   if (engine.uses_tiles()) {
     block_for_tiles(problem, machine, plan);
     return plan;

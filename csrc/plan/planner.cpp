@@ -107,7 +107,8 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Machine& machine
   vary(most > 8 || grid.rows * problem.n * problem.depth < (int64_t{1} << 22),
        [](Plan& plan) { plan.threads = half_of(plan.threads, 1); });
   vary(domains, [&](Plan& plan) { plan.domain_chunk = plan.domain_chunk != 0 ? 0 : column; });
-  vary(fused && problem.storage == Storage::kPacked, [](Plan& plan) { plan.prefetch = 1024; });
+  vary(fused && problem.storage == Storage::kPacked,
+       [](Plan& plan) { plan.prefetch = plan.prefetch > 512 ? 512 : 16384; });
   vary(domains, [&](Plan& plan) { plan.domain_chunk = 8 * column; });
   for (const Engine& other : kEngines) {
     if (!problem.batch_invariant && &other != &engine && can_serve(other, problem, machine)) {

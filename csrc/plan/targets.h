@@ -11,8 +11,9 @@ struct Target {
   bool measured;  // on such a CPU; the others are derived from their neighbours and from manuals
 
   // One row of x.
-  int streams;   // panels that a thread reads side by side: 1, 2 or 4
-  int prefetch;  // the most bytes that a stream asks for ahead
+  int streams;        // panels that a thread reads side by side: 1, 2 or 4
+  int prefetch;       // the most bytes that a stream asks for ahead
+  int wide_prefetch;  // the same for codes of 6 bits or more, which wait for memory alone
 
   // Crossovers, in rows of x.
   int fused_rows;       // up to here, codes are decoded in registers
