@@ -230,7 +230,8 @@ Setup read_setup(Flags& flags) {
                                                     {{"auto", Precision::kAuto},
                                                      {"exact", Precision::kExact},
                                                      {"int16", Precision::kInt16},
-                                                     {"int8", Precision::kInt8}, {"bf16", Precision::kBf16}});
+                                                     {"int8", Precision::kInt8},
+                                                     {"bf16", Precision::kBf16}});
   const int layout = flags.choose<int>("--layout", "packed", {{"packed", 0}, {"nk", 1}, {"kn", 2}});
   setup.packed = layout == 0;
   setup.transposed = layout == 2;
