@@ -48,7 +48,7 @@ def run_all(emulate, cases, size, **more):
         )
         for isa in ISAS
     }
-    programs["refused"] = Program(program, [*options, "--refuse-amx", "--cases", 200], ENVIRONMENT)
+    programs["refused"] = Program(program, [*options, "--refuse-amx", "--cases", 600], ENVIRONMENT)
     programs["unrestricted"] = Program(program, ["--size", 64, "--case", 0], ENVIRONMENT)
     programs |= more
     return dict(zip(programs, emulate(list(programs.values()), timeout=7200), strict=True))

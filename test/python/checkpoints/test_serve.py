@@ -10,6 +10,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from http.client import HTTPConnection
 
 import openai
@@ -35,7 +36,9 @@ CONTEXT = 100_000  # an answer this long outlasts any test
 @contextmanager
 def serving(model, *options):
     command = [sys.executable, "-m", "woqgemm", "serve", str(model), "--port=0", *options]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    # A shell's background job ignores SIGINT, and so would its children.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as server:
         try:
             lines = []
             while not lines or not lines[-1].startswith("Serving"):
