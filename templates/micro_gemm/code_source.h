@@ -6,6 +6,7 @@ struct CodeSource {
   static constexpr int kPerWord = Codes::kPerWord;
   static constexpr bool kDecodes = true;
   static constexpr bool kPlain = false;
+  static constexpr bool kOffsets = false;
 
   StepCursor<Codes> cursor;
   int64_t line_bytes;

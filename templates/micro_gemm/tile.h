@@ -29,12 +29,20 @@ template <int kChains, int kRows, int kVectors, typename Source>
 WOQ_INLINE void accumulate_step(Vector (&sums)[kChains][kRows][kVectors], const Rows<kRows>& a,
                                 Source& source) {
   constexpr int kOperands = Source::kPerWord / Arithmetic::kPerLane;
+  // Decoding bit planes, or bytes to bf16, takes many registers for masks and halves.
+  constexpr bool kLaborious = sizeof(typename Source::Word) > sizeof(VU) ||
+                              (Source::kDecodes && std::is_same_v<Vector, VF> && kOperands == 2);
+  constexpr bool kHoldsProducts =
+      Source::kDecodes && !kVnni && Arithmetic::kPerLane == 2 && kRows > 2;
   // CPUs with AVX-VNNI have a third load port, so they can spend broadcasts to save registers.
-  constexpr bool kCrowded = kVnni && Source::kPerWord == 8 && 2 * kRows * kVectors >= kRegisters;
+  constexpr bool kCrowded =
+      kVnni && ((Source::kPerWord == 8 && 2 * kRows * kVectors + 4 >= kRegisters) ||
+                (kLaborious && kRegisters == 16));
   // Vectors decoded together share each broadcast of x. A lone row keeps its broadcasts instead.
-  constexpr int kTogether = kRows == 1 || kCrowded             ? 1
-                            : kVectors % (kRegisters / 8) == 0 ? kRegisters / 8
-                                                               : kVectors;
+  constexpr int kMostTogether = kLaborious || kHoldsProducts ? 2 : kRegisters / 8;
+  constexpr int kTogether = kRows == 1 || kCrowded          ? 1
+                            : kVectors % kMostTogether == 0 ? kMostTogether
+                                                            : kVectors;
   auto b = source.template next_step<kVectors / kPanelVectors>();
   source.prefetch_rows(a);
   WOQ_UNROLL
@@ -65,21 +73,23 @@ WOQ_INLINE void accumulate_step(Vector (&sums)[kChains][kRows][kVectors], const 
   }
 }
 
-// Whether add_block has zero points or offsets to apply.
-WOQ_INLINE bool is_asymmetric(const GroupTile& groups) {
-  return (kTakesZeros && !Arithmetic::kZerosInOperands && groups.zeros != nullptr) ||
-         (kTakesOffsets && groups.offsets != nullptr);
+WOQ_INLINE bool has_zeros_to_apply(const GroupTile& groups) {
+  return kTakesZeros && !Arithmetic::kZerosInOperands && groups.zeros != nullptr;
 }
 
-enum class Terms : uint8_t { kScales, kScalesAndOffsets, kAny };
+WOQ_INLINE bool is_asymmetric(const GroupTile& groups) {
+  return has_zeros_to_apply(groups) || (kTakesOffsets && groups.offsets != nullptr);
+}
 
-// Scales the sums of one block and adds them to c. `x` is the first row's XBlock, and `at` the
-// block's group_index.
+enum class Terms : uint8_t { kScales, kScalesAndOffsets, kScalesAndZeros, kAny };
+
+// Scales the finished sums of one block and adds them to c. `x` is the first row's XBlock, and `at`
+// the block's group_index.
 template <Terms kTerms, int kRows, int kVectors>
 WOQ_INLINE void add_block(const Vector (&sums)[kRows][kVectors], const std::byte* x, int64_t lda,
                           const GroupTile& groups, int64_t at, CTile c) {
   constexpr bool kAny = kTerms == Terms::kAny;
-  const bool has_zeros = kAny && !Arithmetic::kZerosInOperands && groups.zeros != nullptr;
+  const bool has_zeros = kAny ? has_zeros_to_apply(groups) : kTerms == Terms::kScalesAndZeros;
   const bool has_offsets = kAny ? groups.offsets != nullptr : kTerms == Terms::kScalesAndOffsets;
   const auto parameter = [&](const float* values, int v) {
     return load<VF>(values + at + vector_offset(v, groups.panel_stride));
@@ -93,7 +103,7 @@ WOQ_INLINE void add_block(const Vector (&sums)[kRows][kVectors], const std::byte
     const auto x_sum = load<decltype(XBlock::sum)>(x + offsetof(XBlock, sum));
     WOQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      VU sum = as<VU>(Arithmetic::finish(sums[r][v]));
+      VU sum = as<VU>(sums[r][v]);
       if (has_zeros) sum -= as<VU>(truncate_to_int(parameter(groups.zeros, v)) * x_sum);
       const VF real = std::is_same_v<Vector, VF> ? as<VF>(sum) : to_float(as<VI>(sum));
       VF total =
@@ -108,7 +118,7 @@ WOQ_INLINE void add_block(const Vector (&sums)[kRows][kVectors], const std::byte
 template <int kRows, int kVectors>
 __attribute__((noinline)) void add_asymmetric_block(const Vector (&sums)[kRows][kVectors],
                                                     const std::byte* x, int64_t lda,
-                                                    GroupTile groups, int64_t at, CTile c) {
+                                                    const GroupTile& groups, int64_t at, CTile c) {
   add_block<Terms::kAny>(sums, x, lda, groups, at, c);
 }
 
@@ -122,12 +132,14 @@ WOQ_INLINE void multiply_tile(const Product& p, int row, int panel, int k_begin,
   // A dot product takes four or five cycles. Integer sums can be split without changing a bit.
   constexpr int kChains =
       kVnni && std::is_same_v<Vector, VU> ? (3 + kRows * kVectors) / (kRows * kVectors) : 1;
-  // Offsets, as in Q4_K, get code of their own only where no fold takes them out of the multiply.
-  constexpr bool kOffsetsInLine =
-      std::is_same_v<Vector, VU> &&
-      (Source::kDecodes ? kRows == 1 && kPanels > 2 : kValueBytes == 1 && !kVnni);
+  // For few rows, no fold takes a zero point or an offset out of the multiply, so each gets code of
+  // its own. That code must have no branch, or GCC keeps the sums in memory.
+  constexpr bool kOffsetsInLine = Source::kDecodes && kPanels > 2;
+  constexpr bool kZerosInLine = kOffsetsInLine && !Arithmetic::kZerosInOperands;
   const int block = Source::kPlain ? kMaxBlock : kBlock != 0 ? kBlock : p.block;
   const GroupTile groups = p.b.groups;
+  GroupTile stored_groups = groups;  // for the call, or GCC holds it in vector registers
+  if (!Source::kPlain) asm volatile("" : "+m"(stored_groups));
   const bool asymmetric = !Source::kPlain && is_asymmetric(groups);
   const int64_t lda = p.a.lda;
   const std::byte* a = p.a.values + row * lda + k_begin * kValueBytes;
@@ -160,13 +172,21 @@ WOQ_INLINE void multiply_tile(const Product& p, int row, int panel, int k_begin,
       for (int v = 0; v < kVectors; ++v) sums[0][i % kRows][v] += sums[i / kRows][i % kRows][v];
     }
 
+    WOQ_UNROLL
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      Vector& sum = sums[0][i / kVectors][i % kVectors];
+      sum = Arithmetic::finish(sum);
+    }
+
     const int64_t at = group_index(groups, panel, k);
-    if (__builtin_expect(!asymmetric, 1)) {
-      add_block<Terms::kScales>(sums[0], x, lda, groups, at, c);
-    } else if (kOffsetsInLine && groups.zeros == nullptr) {
+    if constexpr (Source::kOffsets) {
       add_block<Terms::kScalesAndOffsets>(sums[0], x, lda, groups, at, c);
-    } else if constexpr (Source::kDecodes && kRows <= kRegisters / 8 - 1 + kRegisters / 32) {
-      add_block<Terms::kAny>(sums[0], x, lda, groups, at, c);
+    } else if (__builtin_expect(!asymmetric, 1)) {
+      add_block<Terms::kScales>(sums[0], x, lda, groups, at, c);
+    } else if (kOffsetsInLine && !has_zeros_to_apply(groups)) {
+      add_block<Terms::kScalesAndOffsets>(sums[0], x, lda, groups, at, c);
+    } else if (kZerosInLine && groups.offsets == nullptr) {
+      add_block<Terms::kScalesAndZeros>(sums[0], x, lda, groups, at, c);
     } else {
       Vector stored[kRows][kVectors];
       WOQ_UNROLL
@@ -174,7 +194,7 @@ WOQ_INLINE void multiply_tile(const Product& p, int row, int panel, int k_begin,
         WOQ_UNROLL
         for (int v = 0; v < kVectors; ++v) stored[r][v] = sums[0][r][v];
       }
-      add_asymmetric_block(stored, x, lda, p.b.groups, at, c);
+      add_asymmetric_block(stored, x, lda, stored_groups, at, c);
     }
   }
 }

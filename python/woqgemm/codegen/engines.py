@@ -26,7 +26,9 @@ class Isa:
 
     @property
     def compile_flags(self) -> list[str]:
-        return ["-ffp-contract=off", *(f"-m{feature}" for feature in self.features)]
+        # GCC would pair up pointers in vector registers that the sums need.
+        scalars = ["-fno-tree-slp-vectorize"] if self.features else []
+        return ["-ffp-contract=off", *scalars, *(f"-m{feature}" for feature in self.features)]
 
     @property
     def system_headers(self) -> list[str]:
@@ -93,6 +95,11 @@ class Engine:
         return sum(1 << row.id for row in FORMATS.values() if self.takes(row.name))
 
     def tiles_for(self, code: Code) -> tuple[int, ...]:
+        # Some codes' masks and tables leave no room for the most sums.
+        if self.isa is _AVX_VNNI and code.name in ("nf4", "int3", "int6"):
+            return (2, 1, 1)
+        if self.register_panels == (4, 4, 4, 4) and code.name == "int6":
+            return (4, 4, 2, 2)
         return self.register_panels if self.isa.features or code.name in _FIRST else (1,)
 
     @property
