@@ -45,13 +45,17 @@ void block_for_tiles(const Problem& problem, const Machine& machine, Plan& plan)
   plan.nc = static_cast<int32_t>(even_part(problem.n, most_nc, engine.nr));
 }
 
-}  // namespace
-
-int fused_rows_of(const Engine& engine, const Target& target) {
+// The most rows of x for which decoding a packed weight in registers is the faster.
+int fused_rows_of(const Problem& problem, const Engine& engine, const Target& target) {
   if (engine.has_own_loops()) return 0;
   if (engine.isa == Isa::kPortable) return 2;  // its tiles have no more
-  return engine.arithmetic == Arithmetic::kFp32 ? target.fused_fp32_rows : target.fused_rows;
+  if (engine.arithmetic == Arithmetic::kFp32) return target.fused_fp32_rows;
+  if (!problem.has_zeros && !problem.has_offsets) return target.fused_rows;
+  // The buffer's multiply applies zero points and offsets out of line, so it waits for the fold.
+  return std::max(target.fused_rows, target.fold_rows(engine.value_bytes).asymmetric - 1);
 }
+
+}  // namespace
 
 Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Machine& machine) {
   const Engine& engine = *numerics.engine;
@@ -59,8 +63,9 @@ Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Ma
   Plan plan;
   plan.numerics = numerics;
   const Target& target = machine.target;
-  plan.fused_rows = fused_rows_of(engine, target);
-  const bool wide = problem.m == 1 && info_of(problem.format).bits >= 6;
+  plan.fused_rows = fused_rows_of(problem, engine, target);
+  const int bits = info_of(problem.format).bits;
+  const bool wide = bits >= 6 && problem.m <= (bits == 8 ? target.wide_rows : 1);
   plan.prefetch = wide ? target.wide_prefetch : target.prefetch;
   if (engine.uses_tiles()) {
     block_for_tiles(problem, machine, plan);

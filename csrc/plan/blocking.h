@@ -16,9 +16,6 @@ inline bool reads_in_place(const Engine& engine, Format format) {
 // Packing a tile first costs as much as two or three more rows, so those kernels serve this many.
 inline constexpr int kRowsInPlace = 16;
 
-// The most rows of x for which decoding a packed weight in registers is the faster.
-int fused_rows_of(const Engine& engine, const Target& target);
-
 // The plan that is best for one thread.
 Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Machine& machine);
 

@@ -151,8 +151,8 @@ int64_t least_rows(const Engine& engine, const Problem& problem, const Machine& 
   if (!engine.folds() || engine.uses_tiles()) return engine.min_rows;
   // It has no kernel for few rows, so it cannot be the one engine for every M.
   if (problem.batch_invariant) return std::numeric_limits<int64_t>::max();
-  const int rows =
-      is_asymmetric(problem) ? machine.target.asymmetric_rows : machine.target.fold_rows;
+  const FoldRows& fold = machine.target.fold_rows(engine.value_bytes);
+  const int rows = is_asymmetric(problem) ? fold.asymmetric : fold.short_groups;
   return problem.storage == Storage::kPacked ? rows : std::max(rows, kRowsInPlace + 1);
 }
 

@@ -6,20 +6,27 @@
 
 namespace woq {
 
+// The rows of x from which a fold pays.
+struct FoldRows {
+  int short_groups;
+  int asymmetric;  // with zero points or offsets
+};
+
 struct Target {
   const char* name;
   bool measured;  // on such a CPU; the others are derived from their neighbours and from manuals
 
-  // One row of x.
+  // Few rows of x.
   int streams;        // panels that a thread reads side by side: 1, 2 or 4
   int prefetch;       // the most bytes that a stream asks for ahead
   int wide_prefetch;  // the same for codes of 6 bits or more, which wait for memory alone
+  int wide_rows;      // codes of 8 bits do so up to here, and the others with one row
 
   // Crossovers, in rows of x.
   int fused_rows;       // up to here, codes are decoded in registers
   int fused_fp32_rows;  // the same for fp32 arithmetic
-  int fold_rows;        // from here, short groups are folded
-  int asymmetric_rows;  // from here, zero points and offsets are
+  FoldRows word_fold;
+  FoldRows byte_fold;  // it costs more, and each row saves less
 
   int tile_columns;  // the widest task of many rows
 
@@ -27,6 +34,10 @@ struct Target {
   double memory_bytes_per_cycle;
   double region_cycles;  // to start two spinning threads, hand them the job and meet again
   bool fast_bf16_dot;    // vdpbf16ps beats fp32 multiply-adds
+
+  const FoldRows& fold_rows(int value_bytes) const {
+    return value_bytes == 1 ? byte_fold : word_fold;
+  }
 };
 
 const Target& default_target();

@@ -320,12 +320,32 @@ TEST(Targets, TheRowDecidesWhereAFoldTakesOver) {
   machine.isas = isas_up_to(Isa::kAvx512);
   for (const char* name : {"skylake", "zen4"}) {
     machine.target = target_named("target", name);
-    Problem asked = problem(machine.target.fold_rows, 4096, 4096, 1);
+    Problem asked = problem(machine.target.word_fold.short_groups, 4096, 4096, 1);
     asked.format = Format::kInt4;
     asked.group_size = 32;
     EXPECT_TRUE(make_plan(asked, machine).numerics.engine->folds()) << name;
     --asked.m;
     EXPECT_FALSE(make_plan(asked, machine).numerics.engine->folds()) << name;
+  }
+}
+
+TEST(Targets, OffsetsStayInRegistersUntilTheirArithmeticFolds) {
+  Machine machine = described(1);
+  machine.isas = isas_up_to(Isa::kAvx512Vnni);
+  machine.target = target_named("target", "ice-lake");
+  for (const Precision precision : {Precision::kAuto, Precision::kInt8}) {
+    const Target& target = machine.target;
+    const FoldRows& fold = precision == Precision::kInt8 ? target.byte_fold : target.word_fold;
+    Problem asked = problem(fold.asymmetric, 4096, 4096, 1);
+    asked.format = Format::kInt4;
+    asked.group_size = 32;
+    asked.has_offsets = true;
+    asked.precision = precision;
+    EXPECT_TRUE(make_plan(asked, machine).numerics.engine->folds());
+    --asked.m;
+    const Plan plan = make_plan(asked, machine);
+    EXPECT_FALSE(plan.numerics.engine->folds());
+    EXPECT_GE(plan.fused_rows, asked.m);
   }
 }
 
