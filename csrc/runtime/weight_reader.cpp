@@ -95,6 +95,7 @@ void WeightReader::read_blocks(const WeightPiece& piece, int64_t groups, std::by
   const int64_t first_block = first_group >> group_bits;
   const int64_t blocks = ((first_group + groups - 1) >> group_bits) + 1 - first_block;
   const bool last_segment = first_group + groups == layout.groups;
+  const int64_t real_groups = ((weight.k() + span_ - 1) >> __builtin_ctz(span_)) - first_group;
 
   // What a panel has of each part in this segment.
   struct Range {
@@ -144,9 +145,15 @@ void WeightReader::read_blocks(const WeightPiece& piece, int64_t groups, std::by
     }
     if (format.takes_scales) from.row_dtype = layout.dtype(kScales);
     const int64_t at = panel * floats_per_panel_;
-    setup_.data.widen_blocks(
-        from, groups, parameters_[kScales].in(scratch) + at,
-        format.has_block_offsets() ? parameters_[kOffsets].in(scratch) + at : nullptr);
+    float* const scales = parameters_[kScales].in(scratch) + at;
+    float* const offsets =
+        format.has_block_offsets() ? parameters_[kOffsets].in(scratch) + at : nullptr;
+    setup_.data.widen_blocks(from, groups, scales, offsets);
+    // What a block holds for a group beyond K must not set the unit of a fold.
+    for (int64_t group = real_groups; group < groups; ++group) {
+      std::fill_n(scales + group * kPanel, kPanel, 0.0F);
+      if (offsets != nullptr) std::fill_n(offsets + group * kPanel, kPanel, 0.0F);
+    }
   }
 }
 

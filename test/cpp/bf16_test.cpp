@@ -151,7 +151,7 @@ TEST_F(Choice, EveryEngineIsChosenForSomeProblem) {
   problem_.group_size = 32;
   for (const Engine& candidate : kEngines) {
     machine_.isas = isas_up_to(candidate.isa);
-    for (const Format format : kAllFormats) {
+    for (const Format format : kLayout1Formats) {
       if (!candidate.takes(format)) continue;
       problem_.format = format;
       bool chosen = false;

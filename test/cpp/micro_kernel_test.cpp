@@ -208,13 +208,13 @@ WOQ_FOR_EACH_ISA(MicroKernels);
 
 TEST_P(MicroKernels, FusedTakeAnyLdbAndTails) {
   for (const Engine* engine : engines_of(GetParam())) {
-    for (const Format format : kAllFormats) check(*engine, format, true);
+    for (const Format format : kLayout1Formats) check(*engine, format, true);
   }
 }
 
 TEST_P(MicroKernels, BufferedTakeAnyLdbAndTails) {
   for (const Engine* engine : engines_of(GetParam())) {
-    for (const Format format : kAllFormats) check(*engine, format, false);
+    for (const Format format : kLayout1Formats) check(*engine, format, false);
   }
 }
 

@@ -74,7 +74,7 @@ TEST_P(Accuracy, WideRowsHaveTheTypicalErrorOfTheirPrecision) {
                       {Precision::kInt8, kFp32, kFp32, 1e-2},
                       {Precision::kBf16, kFp32, kFp32, 3e-3}};
   for (const Row& row : rows) {
-    for (const Format format : kAllFormats) {
+    for (const Format format : kLayout1Formats) {
       Spec spec = shaped(16, 48, 2048);
       spec.weight.format = format;
       spec.weight.group_size = format == Format::kInt8 ? 0 : 32;
@@ -147,6 +147,24 @@ TEST_P(Accuracy, ASmallGroupBesideALargeOneKeepsItsBits) {
     Random random(1);
     call.x.generate([&](int64_t, int64_t k) { return k / 32 % 2 == 0 ? 0 : random.bell(); });
     expect_typical_error(call, precision == Precision::kAuto ? 2e-3 * std::sqrt(2) : 1.3e-2);
+  }
+}
+
+// K ends in a block's first group. The second has parameters, but no weight.
+TEST_P(Accuracy, AGroupBeyondKDoesNotCoarsenAFold) {
+  for (int id = 0; id < kFormatCount; ++id) {
+    const auto format = static_cast<Format>(id);
+    if (facts_of(format).block_size == 0) continue;
+    for (const bool packed : {true, false}) {
+      Spec spec = shaped(40, 256, 12);
+      spec.weight.format = format;
+      spec.packed = packed;
+      spec.precision = Precision::kInt8;
+      spec.x_dtype = spec.y_dtype = DType::kFloat32;
+      Call call(spec);
+      call.x.generate([](int64_t m, int64_t k) { return m % 12 == k ? 1.0 : 0.0; });
+      expect_right(call);
+    }
   }
 }
 

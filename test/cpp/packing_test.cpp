@@ -97,7 +97,7 @@ Bytes golden_bytes(Format format) {
 
 TEST(GoldenBuffers, Version1StillOpens) {
   Random random(1);
-  for (const Format format : kAllFormats) {
+  for (const Format format : kLayout1Formats) {
     const Bytes bytes = golden_bytes(format);
     const PackedWeight packed = PackedWeight::view(bytes.data(), bytes.size());
     const Call call = golden_call(format);
@@ -109,14 +109,14 @@ TEST(GoldenBuffers, Version1StillOpens) {
 }
 
 TEST(GoldenBuffers, AreWhatThisCpuPacks) {
-  for (const Format format : kAllFormats) {
+  for (const Format format : kLayout1Formats) {
     const Bytes packed = bytes_of_packed(pack(golden_call(format).weight.view()));
     EXPECT_TRUE(packed == golden_bytes(format)) << label(format);
   }
 }
 
 TEST(DamagedBuffers, EveryFlippedBitOfTheTagIsRefused) {
-  for (const Format format : kAllFormats) {
+  for (const Format format : kLayout1Formats) {
     const Bytes sound = golden_bytes(format);
     ASSERT_EQ(try_to_use(sound), "");
     for (int bit = 0; bit < 8 * kTagBytes; ++bit) {
@@ -148,7 +148,7 @@ TEST(DamagedBuffers, WithARightChecksumTheyAreRefusedOrReadWithinBounds) {
   int accepted = 0;
   constexpr int kTrials = 10000;
   std::vector<Bytes> sound;
-  for (const Format format : kAllFormats) sound.push_back(golden_bytes(format));
+  for (const Format format : kLayout1Formats) sound.push_back(golden_bytes(format));
   while (sound.size() < 64) {
     const Weight weight(draw_spec(random, 20000).weight, 18, 41, random);
     sound.push_back(bytes_of_packed(pack(weight.view(), 1)));

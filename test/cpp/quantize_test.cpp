@@ -32,7 +32,7 @@ TEST(Quantize, ARowOfZerosStaysZero) {
   Tensor values(DType::kBFloat16, 2, 45);
   values.fill(0);
   const std::vector<double> zeros(90);
-  for (const Format format : kAllFormats) {
+  for (const Format format : kLayout1Formats) {
     EXPECT_EQ(ReferenceWeight(quantized(values, format)).values, zeros) << label(format);
   }
   for (const Format format : {Format::kInt8, Format::kInt4}) {
@@ -42,7 +42,7 @@ TEST(Quantize, ARowOfZerosStaysZero) {
 
 TEST(Quantize, ANonFiniteWeightIsAnErrorThatSaysWhere) {
   Tensor values(DType::kFloat16, 3, 45);
-  for (const Format format : kAllFormats) {
+  for (const Format format : kLayout1Formats) {
     for (const double bad : {kNan, -kInf}) {
       values.fill(1);
       values.set(2, 44, bad);

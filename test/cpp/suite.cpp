@@ -61,7 +61,7 @@ Spec shaped(int64_t m, int64_t n, int64_t k) {
 
 std::vector<Spec> variants_of(const Spec& spec) {
   std::vector<Spec> variants;
-  for (const Format format : kAllFormats) {
+  for (const Format format : kLayout1Formats) {
     for (const bool packed : {true, false}) {
       for (const Precision precision : {Precision::kAuto, Precision::kExact}) {
         Spec& variant = variants.emplace_back(spec);

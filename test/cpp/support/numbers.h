@@ -31,8 +31,8 @@ inline const char* label(Precision precision) {
   return kNames[static_cast<int>(precision)];
 }
 
-inline constexpr Format kAllFormats[] = {Format::kInt8, Format::kInt4, Format::kMxfp4,
-                                         Format::kNf4};
+inline constexpr Format kLayout1Formats[] = {Format::kInt8, Format::kInt4, Format::kMxfp4,
+                                             Format::kNf4};
 inline constexpr DType kActivationTypes[] = {DType::kBFloat16, DType::kFloat16, DType::kFloat32};
 inline constexpr Precision kPrecisions[] = {Precision::kAuto, Precision::kExact, Precision::kInt16,
                                             Precision::kInt8, Precision::kBf16};
