@@ -4,6 +4,7 @@
 #include <cstring>
 #include <tuple>
 
+#include "runtime/prefetch.h"
 #include "weight/row.h"
 
 namespace woq {
@@ -36,6 +37,15 @@ void read_reordered(const Setup& setup, int64_t row, int64_t first_slot, int64_t
     }
     setup.data.widen(gathered, job.x.dtype, kStep, out + i);
   }
+}
+
+void prefetch_x(const Setup& setup, int64_t job_row, int segment) {
+  const Job& job = setup.job;
+  if (job.mxfp4_x != nullptr || job.x.col_stride != 1 || setup.problem.reordered) return;
+  const int64_t row = job.row_index != nullptr ? job.row_index[job_row] : job_row;
+  const int64_t size = size_of(job.x.dtype);
+  prefetch_bytes(address_of(job.x, row, 0), setup.segment_start(segment) * size,
+                 setup.segment_depth(segment) * size);
 }
 
 }  // namespace
@@ -113,6 +123,7 @@ void ConvertedX::convert(int64_t job_row, int64_t row, int segment,
   const int64_t at = index(row, segment);
   float* widened = widened_.in(thread_scratch);
   read_x(setup_, job_row, segment, widened);
+  if (job_row + 1 < setup_.job.rows()) prefetch_x(setup_, job_row + 1, segment);
   std::byte* values = rows_of_x_.in(shared_) + at * lda_;
   auto* blocks = reinterpret_cast<kernel::XBlock*>(values + blocks_at_);
   // Found on this thread's own memory, so that `sparse` stays untouched if there are few.

@@ -3,21 +3,13 @@
 #include <algorithm>
 #include <cstring>
 
+#include "runtime/prefetch.h"
 #include "weight/gather.h"
 
 namespace woq {
 namespace {
 
-using kernel::kLineBytes;
 using kernel::kPanel;
-
-// A hint may point past the end of its array, which pointer arithmetic may not.
-void prefetch_bytes(const std::byte* base, int64_t offset, int64_t bytes) {
-  const intptr_t first = reinterpret_cast<intptr_t>(base) + offset;
-  for (intptr_t at = first; at < first + bytes; at += kLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);  // NOLINT(*-no-int-to-ptr)
-  }
-}
 
 }  // namespace
 

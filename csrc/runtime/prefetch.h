@@ -1,0 +1,23 @@
+// For runs of memory that are too short for the hardware to find.
+#ifndef WOQ_RUNTIME_PREFETCH_H_
+#define WOQ_RUNTIME_PREFETCH_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "contract.h"
+
+namespace woq {
+
+// A hint may point past the end of its array, which pointer arithmetic may not.
+inline void prefetch_bytes(const std::byte* base, int64_t offset, int64_t bytes) {
+  const intptr_t first = reinterpret_cast<intptr_t>(base) + offset;
+  for (intptr_t at = first; at < first + bytes; at += kernel::kLineBytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);  // NOLINT(*-no-int-to-ptr)
+  }
+  asm volatile("");  // GCC drops calls to a function that does nothing but prefetch
+}
+
+}  // namespace woq
+
+#endif  // WOQ_RUNTIME_PREFETCH_H_
