@@ -152,7 +152,8 @@ int64_t least_rows(const Engine& engine, const Problem& problem, const Machine& 
   // It has no kernel for few rows, so it cannot be the one engine for every M.
   if (problem.batch_invariant) return std::numeric_limits<int64_t>::max();
   const FoldRows& fold = machine.target.fold_rows(engine.value_bytes);
-  const int rows = is_asymmetric(problem) ? fold.asymmetric : fold.short_groups;
+  int rows = is_asymmetric(problem) ? fold.asymmetric : fold.short_groups;
+  if (kernel::span_of(problem.group_size) == 16) rows = std::min(rows, fold.groups_of_16);
   return problem.storage == Storage::kPacked ? rows : std::max(rows, kRowsInPlace + 1);
 }
 

@@ -8,6 +8,7 @@ namespace woq {
 
 // The rows of x from which a fold pays.
 struct FoldRows {
+  int groups_of_16;
   int short_groups;
   int asymmetric;  // with zero points or offsets
 };

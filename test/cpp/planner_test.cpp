@@ -318,14 +318,18 @@ TEST(Targets, AKnownCpuGetsItsRowAndAnyOtherTheDefault) {
 TEST(Targets, TheRowDecidesWhereAFoldTakesOver) {
   Machine machine = described(1);
   machine.isas = isas_up_to(Isa::kAvx512);
-  for (const char* name : {"skylake", "zen4"}) {
+  for (const char* name : {"skylake", "zen4", "zen5"}) {
     machine.target = target_named("target", name);
-    Problem asked = problem(machine.target.word_fold.short_groups, 4096, 4096, 1);
-    asked.format = Format::kInt4;
-    asked.group_size = 32;
-    EXPECT_TRUE(make_plan(asked, machine).numerics.engine->folds()) << name;
-    --asked.m;
-    EXPECT_FALSE(make_plan(asked, machine).numerics.engine->folds()) << name;
+    const FoldRows& fold = machine.target.word_fold;
+    for (const int group_size : {16, 32}) {
+      Problem asked =
+          problem(group_size == 16 ? fold.groups_of_16 : fold.short_groups, 4096, 4096, 1);
+      asked.format = Format::kInt4;
+      asked.group_size = group_size;
+      EXPECT_TRUE(make_plan(asked, machine).numerics.engine->folds()) << name;
+      --asked.m;
+      EXPECT_FALSE(make_plan(asked, machine).numerics.engine->folds()) << name;
+    }
   }
 }
 
