@@ -114,11 +114,11 @@ class Explainer {
     if (fused_ && problem_.storage != Storage::kPacked && !repacks()) {
       say("tile", counted(plan_.mc, "row") + " x up to " + counted(plan_.nc, "column") + ", fused",
           "up to " + counted(plan_.fused_rows, "row") +
-              ", transposing the sums beats packing the codes");
+              " a tile, transposing the sums beats packing the codes");
       return;
     }
     const std::string limit =
-        counted(block_for_caches(problem_, plan_.numerics, machine_).fused_rows, "row");
+        counted(block_for_caches(problem_, plan_.numerics, machine_).fused_rows, "row") + " a tile";
     say("tile",
         fused_ ? counted(plan_.mc, "row") + " x up to " +
                      counted(std::max(engine_.register_nr, engine_.nr), "column") + ", fused"

@@ -231,10 +231,12 @@ def test_explain_agrees_with_itself_on_an_unpacked_weight(format, dtype):
     weight = woqgemm.quantize(torch.randn(64, 256), format)
     for m in range(1, 40):
         text = woqgemm.explain(weight, m, dtype=dtype)
-        fused = re.search(r"fused\n  up to (\d+) row", text)
-        buffered = re.search(r"over (\d+) row", text)
-        assert not fused or m <= int(fused[1]), text
-        assert not buffered or m > int(buffered[1]), text
+        fused = re.search(r"fused\n  up to (\d+) rows? a tile", text)
+        buffered = re.search(r"over (\d+) rows? a tile", text)
+        rows = int(re.search(r"Mc=(\d+)", text)[1])
+        assert not fused or rows <= int(fused[1]), text
+        assert not fused or rows == m or "cut down from" in text, text
+        assert not buffered or min(m, rows) > int(buffered[1]), text
         assert ("where they lie" in text) == ("transposing the sums" in text), text
         assert ("where they lie" in text) != ("packed into scratch" in text), text
 
