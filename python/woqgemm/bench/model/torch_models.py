@@ -119,11 +119,11 @@ class Ours(_Transformer):
             group_size=group_size,
             precision=request.precision,
             dtype=getattr(torch, request.dtype),
-            model_class=None if request.decodes else transformers.AutoModel,
             process_group=group,
             compile=compiles,
         )
-        super().__init__(model, request)
+        # An encoder is timed without its head. AutoModel may need a pooler that the file lacks.
+        super().__init__(model if request.decodes else model.base_model, request)
         self.compiles = compiles
         if request.decodes and group is None:
             self.token_bytes = token_bytes(model)
