@@ -120,7 +120,7 @@ class WoqQuantizer(HfQuantizer):  # type: ignore[misc]
         opened = self.quantization_config._opened
         self.quantization_config._opened = model.config.quantization_config._opened = None
         with torch.device("cpu"):
-            self._loading = opened or Opened(self._open(checkpoint_files), None)
+            self._loading = model, opened or Opened(self._open(checkpoint_files), None)
 
     def _open(self, files: list[str] | None) -> Checkpoint:
         from woqgemm.checkpoints import reader, shards
@@ -133,13 +133,16 @@ class WoqQuantizer(HfQuantizer):  # type: ignore[misc]
         reader.refuse_quantized(entries, packed.METHOD if self.pre_quantized else None)
         return Checkpoint({}, entries)
 
-    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
-        """The last call before loading, and the first that gives the caller's `key_mapping`."""
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
+        """The last call before loading, and the first that gives the caller's `key_mapping`.
+
+        transformers 5.20 does not pass the model.
+        """
         from woqgemm.checkpoints.assembly import Assembly
         from woqgemm.checkpoints.blueprint import Blueprint
 
         if self._loading is not None:  # an adapter is loaded through here too
-            opened, self._loading = self._loading, None
+            (model, opened), self._loading = self._loading, None
             blueprint = Blueprint(model, opened.checkpoint.entries, weight_conversions)
             request = self.quantization_config._request()
             self._assembly = Assembly(blueprint, request, model.config.dtype, opened.ranks)

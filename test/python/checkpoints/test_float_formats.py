@@ -78,8 +78,7 @@ def save_fp8(folder, block, settings, *, kind="llama", suffix="_scale_inv", stor
         codes = (tensors[name] / each).to(E4M3)
         values = float_weight(model, name.removesuffix(".weight")).copy_(codes.float() * each)
         if n % rows == k % columns == 0:
-            theirs = Fp8Dequantize(None).convert({"weight": codes, "weight_scale_inv": scales})
-            assert torch.equal(values, theirs["weight"])
+            assert torch.equal(values, Fp8Dequantize(None)._dequantize_one(codes, scales).float())
         tensors |= {name: codes, name + suffix: store(scales).contiguous()}
         tensors[name.replace(".weight", ".input_scale")] = torch.ones(())
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
