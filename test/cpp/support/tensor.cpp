@@ -13,6 +13,7 @@ namespace woq::test {
 namespace {
 
 bool all_poison(const std::byte* bytes, size_t size) {
+  if (size == 0) return true;
   return bytes[0] == std::byte{0xFF} && std::memcmp(bytes, bytes + 1, size - 1) == 0;
 }
 
