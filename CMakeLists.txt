@@ -18,6 +18,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 add_compile_options(-Wall -Wextra -ffp-contract=off)
+# Clang warns of an `omp simd` loop that it leaves scalar, which costs only time.
+add_compile_options($<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 
 include(GNUInstallDirs)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
