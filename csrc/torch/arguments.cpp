@@ -65,6 +65,11 @@ Stack& take_bias(Stack& stack, OptionalTensor* bias) {
 
 }  // namespace
 
+std::string& last_refusal() {
+  thread_local std::string message;
+  return message;
+}
+
 // LibTorch 2.13's own conversion leaks a copy of every string.
 template <>
 std::string Stack::take<std::string>() {

@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,19 @@ using Tensor = torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using OptionalDType = std::optional<int32_t>;  // the stable ABI's number for a dtype
 using Shape = std::vector<int64_t>;
+
+// This thread's latest message, by which python/woqgemm/core/refusals.py knows a refusal.
+std::string& last_refusal();
+
+template <auto kKernel>
+void noting_refusals(StableIValue* values, uint64_t arguments, uint64_t results) {
+  try {
+    kKernel(values, arguments, results);
+  } catch (const std::invalid_argument& error) {
+    last_refusal() = error.what();
+    throw;
+  }
+}
 
 // Takes an operator's arguments off the stack, in the schema's order. The kernel owns them, so it
 // takes them all before it checks any: a refused call then leaks none.

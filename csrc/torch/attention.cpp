@@ -210,9 +210,9 @@ Tensor append(Tensor& room, int64_t length, Tensor& tensor) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(woqgemm, CompositeExplicitAutograd, m) {
-  m.impl("_attend", attend_kernel);
-  m.impl("_attend_paged", attend_paged_kernel);
-  m.impl("_append", append_kernel);
+  m.impl("_attend", noting_refusals<attend_kernel>);
+  m.impl("_attend_paged", noting_refusals<attend_paged_kernel>);
+  m.impl("_append", noting_refusals<append_kernel>);
 }
 
 }  // namespace woq::ops

@@ -258,12 +258,12 @@ void route_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*resul
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(woqgemm, CompositeExplicitAutograd, m) {
-  m.impl("_rms_norm", rms_norm_kernel);
-  m.impl("_project_heads", project_heads_kernel);
-  m.impl("_add_linear", add_linear_kernel);
-  m.impl("_add_gated_mlp", add_gated_mlp_kernel);
-  m.impl("_decode_layer", decode_layer_kernel);
-  m.impl("_route", route_kernel);
+  m.impl("_rms_norm", noting_refusals<rms_norm_kernel>);
+  m.impl("_project_heads", noting_refusals<project_heads_kernel>);
+  m.impl("_add_linear", noting_refusals<add_linear_kernel>);
+  m.impl("_add_gated_mlp", noting_refusals<add_gated_mlp_kernel>);
+  m.impl("_decode_layer", noting_refusals<decode_layer_kernel>);
+  m.impl("_route", noting_refusals<route_kernel>);
 }
 
 }  // namespace woq::ops

@@ -83,7 +83,7 @@ void experts_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*res
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(woqgemm, CompositeExplicitAutograd, m) {
-  m.impl("experts", experts_kernel);
+  m.impl("experts", noting_refusals<experts_kernel>);
 }
 
 }  // namespace woq::ops

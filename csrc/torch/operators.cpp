@@ -202,26 +202,32 @@ void describe_machine_kernel(StableIValue* values, uint64_t /*arguments*/, uint6
   values[0] = from(describe_machine());
 }
 
+void was_refusal_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
+  const auto message = Stack(values).take<std::string>();
+  values[0] = from(!message.empty() && message == last_refusal());
+}
+
 }  // namespace
 
 // For every device, so that a tensor on a wrong one is refused by name.
 STABLE_TORCH_LIBRARY_IMPL(woqgemm, CompositeExplicitAutograd, m) {
-  m.impl("linear", linear_kernel<PlainArguments>);
-  m.impl("linear_packed", linear_kernel<PackedArguments>);
-  m.impl("_direct_linear", direct_linear_kernel);
-  m.impl("mxfp4_linear", mxfp4_linear_kernel<PlainArguments>);
-  m.impl("mxfp4_linear_packed", mxfp4_linear_kernel<PackedArguments>);
-  m.impl("dequantize", dequantize_kernel<PlainArguments>);
-  m.impl("dequantize_packed", dequantize_kernel<PackedArguments>);
-  m.impl("explain", explain_kernel<PlainArguments>);
-  m.impl("explain_packed", explain_kernel<PackedArguments>);
-  m.impl("validate", validate_kernel);
-  m.impl("packed_size", packed_size_kernel);
-  m.impl("pack", pack_kernel);
-  m.impl("unpack", unpack_kernel);
-  m.impl("read_tag", read_tag_kernel);
-  m.impl("quantize", quantize_kernel);
-  m.impl("describe_machine", describe_machine_kernel);
+  m.impl("linear", noting_refusals<linear_kernel<PlainArguments>>);
+  m.impl("linear_packed", noting_refusals<linear_kernel<PackedArguments>>);
+  m.impl("_direct_linear", noting_refusals<direct_linear_kernel>);
+  m.impl("mxfp4_linear", noting_refusals<mxfp4_linear_kernel<PlainArguments>>);
+  m.impl("mxfp4_linear_packed", noting_refusals<mxfp4_linear_kernel<PackedArguments>>);
+  m.impl("dequantize", noting_refusals<dequantize_kernel<PlainArguments>>);
+  m.impl("dequantize_packed", noting_refusals<dequantize_kernel<PackedArguments>>);
+  m.impl("explain", noting_refusals<explain_kernel<PlainArguments>>);
+  m.impl("explain_packed", noting_refusals<explain_kernel<PackedArguments>>);
+  m.impl("validate", noting_refusals<validate_kernel>);
+  m.impl("packed_size", noting_refusals<packed_size_kernel>);
+  m.impl("pack", noting_refusals<pack_kernel>);
+  m.impl("unpack", noting_refusals<unpack_kernel>);
+  m.impl("read_tag", noting_refusals<read_tag_kernel>);
+  m.impl("quantize", noting_refusals<quantize_kernel>);
+  m.impl("describe_machine", noting_refusals<describe_machine_kernel>);
+  m.impl("_was_refusal", was_refusal_kernel);
 }
 
 }  // namespace woq::ops

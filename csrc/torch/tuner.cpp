@@ -224,8 +224,8 @@ void run_plan_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*re
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(woqgemm, CompositeExplicitAutograd, m) {
-  m.impl("_ask_planner", ask_planner_kernel);
-  m.impl("_run_plan", run_plan_kernel);
+  m.impl("_ask_planner", noting_refusals<ask_planner_kernel>);
+  m.impl("_run_plan", noting_refusals<run_plan_kernel>);
 }
 
 }  // namespace woq::ops

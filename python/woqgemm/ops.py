@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from woqgemm.codegen.formats import format_named
-from woqgemm.core import gradients
+from woqgemm.core import gradients, refusals
 from woqgemm.core.schemas import bind
 
 LIBRARY_PATH = Path(__file__).with_name("libwoqgemm_ops.so")
@@ -30,12 +30,14 @@ OPTIONS = "str precision='auto', ScalarType? out_dtype=None, bool batch_invarian
 _LOOK_UP = "Tensor? rows=None, ScalarType? out_dtype=None"
 
 library = torch.library.Library("woqgemm", "DEF")
+library.define("_was_refusal(str message) -> bool")
 
 
 def define(schema: str, fake: Callable[..., Any] | None = None) -> Any:
     # flexible_layout: the kernels take any strides, so Inductor need not copy an operand for them.
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout) if fake else ()
     name = library.define(schema, tags=tags)
+    refusals.keep_types(getattr(torch.ops.woqgemm, name))
     op = getattr(torch.ops.woqgemm, name).default
     if fake is not None:
 

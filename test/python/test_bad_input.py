@@ -6,6 +6,7 @@ from weights import random_weight
 
 import woqgemm
 from woqgemm import PackedWeight, QuantizedWeight, quantize, woq_linear
+from woqgemm.core import refusals
 
 CODES = torch.zeros(64, 256, dtype=torch.int8)
 NIBBLES = torch.zeros(64, 128, dtype=torch.uint8)
@@ -128,3 +129,17 @@ def test_a_layer_refuses_bad_options_when_it_is_made():
         woqgemm.WoqLinear(random_weight("int8", 8, 32), precision="fast")
     with pytest.raises(ValueError, match="bias"):
         woqgemm.WoqLinear(random_weight("int8", 8, 32), torch.ones(9))
+
+
+def test_only_a_refusal_gets_its_type_back():
+    def as_torch_2_15_calls(message=None):
+        try:
+            woqgemm.quantize(torch.ones(4))
+        except ValueError as error:
+            raise RuntimeError(message or str(error)) from None
+
+    call = refusals._typed(as_torch_2_15_calls)
+    with pytest.raises(ValueError, match="must be a matrix"):
+        call()
+    with pytest.raises(RuntimeError, match="torch's own"):
+        call("torch's own")
