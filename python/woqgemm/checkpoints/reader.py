@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from woqgemm.checkpoints import compressed, fp8, gguf_model, gpt_oss, gptq, packed, shards
+from woqgemm.checkpoints import compressed, fp8, gpt_oss, gptq, packed, shards
 from woqgemm.checkpoints.entries import Checkpoint, Entry
+from woqgemm.checkpoints.gguf.model import read_gguf
 from woqgemm.checkpoints.settings import Settings
 from woqgemm.checkpoints.source import Source
 
@@ -40,7 +41,7 @@ _QUANTIZED_SUFFIXES = (
 
 def open_checkpoint(source: Source) -> Checkpoint:
     if source.gguf_name is not None:
-        return gguf_model.read_gguf(source, source.gguf_name)
+        return read_gguf(source, source.gguf_name)
     config = source.read_json("config.json")
     if config is None:
         hint = "; name a GGUF file as owner/model/file.gguf, and check that the hub is in reach"

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from woqgemm.checkpoints.gguf_tokenizer import build_tokenizer
+from woqgemm.checkpoints.gguf.tokenizer import build_tokenizer
 from woqgemm.checkpoints.source import Source
 
 _SIDE_FILES = (

@@ -9,7 +9,7 @@ import torch
 from tiny_models import float_weight, logits, weights_of
 
 import woqgemm
-from woqgemm.checkpoints import gguf_blocks
+from woqgemm.checkpoints.gguf import blocks
 
 
 def assert_is_the_model(path, expected):
@@ -84,7 +84,7 @@ def test_a_state_dict_that_holds_blocks_as_int8_still_loads(tmp_path, monkeypatc
     floats = tiny_models.build("mixtral", **WHOLE_BLOCKS, tie_word_embeddings=True)
     gguf_writer.write(tmp_path / "m.gguf", floats, "Q4_K")
     model = woqgemm.from_pretrained(tmp_path / "m.gguf")
-    monkeypatch.setattr(gguf_blocks, "_AS_BLOCKS", {})
+    monkeypatch.setattr(blocks, "_AS_BLOCKS", {})
     with pytest.warns(UserWarning, match="held as int8"):
         released = woqgemm.from_pretrained(tmp_path / "m.gguf")
     model.load_state_dict(released.state_dict())
@@ -103,7 +103,7 @@ def test_a_tensors_own_scale_is_applied(tmp_path, kind):
 
 
 def test_other_types_become_int8_with_a_notice_of_the_cost(tmp_path, monkeypatch):
-    monkeypatch.setattr(gguf_blocks, "_SLAB_WEIGHTS", 10_000)
+    monkeypatch.setattr(blocks, "_SLAB_WEIGHTS", 10_000)
     expected = tiny_models.build(**WHOLE_BLOCKS)
     gguf_writer.write(tmp_path / "m.gguf", expected, "IQ3_S")
     with pytest.warns(UserWarning, match="held as int8.* 2.6 times their 0.2 MB: 9 of type IQ3_S"):

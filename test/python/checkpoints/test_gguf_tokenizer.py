@@ -13,7 +13,7 @@ import torch
 from tokenizers.pre_tokenizers import ByteLevel
 
 import woqgemm
-from woqgemm.checkpoints.gguf_splits import SPLITTINGS
+from woqgemm.checkpoints.gguf.splits import SPLITTINGS
 from woqgemm.checkpoints.source import Source
 from woqgemm.checkpoints.tokenizer import load_tokenizer
 from woqgemm.cli.main import main

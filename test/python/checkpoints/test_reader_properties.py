@@ -19,11 +19,12 @@ import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from hypothesis import strategies as st
 
-from woqgemm.checkpoints import gguf_blocks, reader, shards, words
+from woqgemm.checkpoints import reader, shards, words
 from woqgemm.checkpoints.entries import Entry
-from woqgemm.checkpoints.gguf_config import build_config
-from woqgemm.checkpoints.gguf_file import StoredArray, read_header
-from woqgemm.checkpoints.gguf_tokenizer import build_tokenizer
+from woqgemm.checkpoints.gguf import blocks as gguf_blocks
+from woqgemm.checkpoints.gguf.config import build_config
+from woqgemm.checkpoints.gguf.file import StoredArray, read_header
+from woqgemm.checkpoints.gguf.tokenizer import build_tokenizer
 from woqgemm.checkpoints.settings import Settings
 from woqgemm.checkpoints.source import Source
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from woqgemm.checkpoints import gguf_blocks
 from woqgemm.checkpoints.entries import Checkpoint, Entry, layers_with, take, warn_of_activations
-from woqgemm.checkpoints.gguf_config import build_config
-from woqgemm.checkpoints.gguf_file import StoredTensor, read_header
-from woqgemm.checkpoints.gguf_rope import rope_tensors
+from woqgemm.checkpoints.gguf import blocks
+from woqgemm.checkpoints.gguf.config import build_config
+from woqgemm.checkpoints.gguf.file import StoredTensor, read_header
+from woqgemm.checkpoints.gguf.rope import rope_tensors
 from woqgemm.checkpoints.settings import Settings
 from woqgemm.checkpoints.source import Source
 from woqgemm.core.errors import naming
@@ -111,13 +111,13 @@ def _give_notices(tensors: dict[str, StoredTensor]) -> None:
     widened = [
         tensor
         for tensor in tensors.values()
-        if len(tensor.shape) > 1 and not gguf_blocks.is_held_as_stored(tensor.type)
+        if len(tensor.shape) > 1 and not blocks.is_held_as_stored(tensor.type)
     ]
     if widened:
         counts = collections.Counter(tensor.type.name for tensor in widened)
         listed = ", ".join(f"{count} of type {name}" for name, count in counts.items())
         stored = sum(math.prod(tensor.byte_shape) for tensor in widened)
-        held = sum(math.prod(tensor.shape) for tensor in widened) * gguf_blocks.WIDENED_BYTES
+        held = sum(math.prod(tensor.shape) for tensor in widened) * blocks.WIDENED_BYTES
         warnings.warn(
             f"some GGUF tensors are dequantized and held as int8, which rounds them again and "
             f"takes {held / stored:.1f} times their {stored / 1e6:.1f} MB: {listed}",
@@ -132,7 +132,7 @@ def _with_scales(tensors: dict[str, StoredTensor]) -> dict[str, _Weight]:
     for name in [name for name in weights if name.endswith(".scale")]:
         scale, owner = weights.pop(name).tensor, name.removesuffix("scale") + "weight"
         tensor = tensors.get(owner)
-        if tensor is None or not gguf_blocks.takes_scale(tensor.type):
+        if tensor is None or not blocks.takes_scale(tensor.type):
             raise ValueError(f"{name}: only a weight of floats or of NVFP4 can have a scale")
         if scale.shape != (wanted := tensor.shape[:-2] or (1,)):
             raise ValueError(f"{name} has shape {list(scale.shape)}; it must be {list(wanted)}")
@@ -148,7 +148,7 @@ def _split_fused_attention(weights: dict[str, _Weight], config: dict[str, Any]) 
         tensor, offset = fused.tensor, fused.tensor.offset
         if tensor.shape[0] != sum(sizes):
             raise ValueError(f"{name} has {tensor.shape[0]} rows; the heads need {sum(sizes)}")
-        if len(tensor.shape) == 1 and tensor.type.name not in gguf_blocks.FLOATS:
+        if len(tensor.shape) == 1 and tensor.type.name not in blocks.FLOATS:
             raise ValueError(f"{name} has type {tensor.type.name}; it must be a float")
         for letter, size in zip("qkv", sizes, strict=True):
             part = dataclasses.replace(tensor, shape=(size, *tensor.shape[1:]), offset=offset)
@@ -217,16 +217,16 @@ def _entry(weight: _Weight, expert: int | None = None, rope_head_dim: int = 0) -
         data = tensor.map_bytes() if expert is None else tensor.map_bytes()[expert]
         scale = None
         if weight.scale is not None:
-            scales = gguf_blocks.dequantize(weight.scale.map_bytes(), weight.scale.type)
+            scales = blocks.dequantize(weight.scale.map_bytes(), weight.scale.type)
             scale = float(scales[expert or 0])
         if not rope_head_dim:
-            return gguf_blocks.decode(data, tensor.type, scale)
+            return blocks.decode(data, tensor.type, scale)
         rows = torch.arange(shape[0]).view(-1, rope_head_dim // 2, 2).transpose(1, 2).flatten()
         if is_matrix:
-            return gguf_blocks.decode(data.index_select(0, rows), tensor.type, scale)
+            return blocks.decode(data.index_select(0, rows), tensor.type, scale)
         return _entry(weight).read_tensor()[rows]
 
-    dtype = gguf_blocks.FLOATS.get(tensor.type.name, None if is_matrix else torch.float32)
+    dtype = blocks.FLOATS.get(tensor.type.name, None if is_matrix else torch.float32)
     return Entry(shape, dtype if dtype is None or weight.scale is None else torch.float32, read)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from woqgemm.checkpoints.gguf_file import StoredArray
+from woqgemm.checkpoints.gguf.file import StoredArray
 from woqgemm.checkpoints.settings import Settings
 
 # Many files give no id for the token that ends a turn, so llama.cpp knows these by their text.

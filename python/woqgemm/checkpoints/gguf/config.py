@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from woqgemm.checkpoints.gguf_file import StoredArray, StoredTensor
-from woqgemm.checkpoints.gguf_rope import rope_parameters
-from woqgemm.checkpoints.gguf_vocabulary import generation_settings
+from woqgemm.checkpoints.gguf.file import StoredArray, StoredTensor
+from woqgemm.checkpoints.gguf.rope import rope_parameters
+from woqgemm.checkpoints.gguf.vocabulary import generation_settings
 from woqgemm.checkpoints.settings import Settings
 
 _MODEL_TYPES = {

@@ -13,9 +13,9 @@ from gguf import TokenType
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers.tokenization_utils_base import generate_merges
 
-from woqgemm.checkpoints.gguf_file import read_header
-from woqgemm.checkpoints.gguf_splits import SPLITTINGS
-from woqgemm.checkpoints.gguf_vocabulary import array, end_tokens, special_id
+from woqgemm.checkpoints.gguf.file import read_header
+from woqgemm.checkpoints.gguf.splits import SPLITTINGS
+from woqgemm.checkpoints.gguf.vocabulary import array, end_tokens, special_id
 from woqgemm.checkpoints.settings import Settings
 from woqgemm.core.errors import naming
 

@@ -9,8 +9,8 @@ import transformers
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from woqgemm.checkpoints import gguf_blocks
-from woqgemm.checkpoints.gguf_file import StoredTensor
+from woqgemm.checkpoints.gguf import blocks
+from woqgemm.checkpoints.gguf.file import StoredTensor
 from woqgemm.checkpoints.settings import Settings
 
 # Each holds a divisor for every frequency.
@@ -112,7 +112,7 @@ def _divisors(tensors: Mapping[str, StoredTensor], name: str, head_dim: int) -> 
     stored = tensors[name]
     if stored.shape != (head_dim // 2,):
         raise ValueError(f"{name} has shape {list(stored.shape)}; it must be [{head_dim // 2}]")
-    values = gguf_blocks.dequantize(stored.map_bytes(), stored.type).to(torch.float32, copy=True)
+    values = blocks.dequantize(stored.map_bytes(), stored.type).to(torch.float32, copy=True)
     if not bool((values > 0).all()):
         raise ValueError(f"{name} has a value that is not positive")
     return values

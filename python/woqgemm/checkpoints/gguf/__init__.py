@@ -1,0 +1,1 @@
+"""GGUF files, as llama.cpp reads them: their container, tensors, models and tokenizers."""
