@@ -34,7 +34,7 @@ WEIGHTS: dict[str, dict[str, Any]] = {
 }
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 # With fp32 activations a row shows its precision alone, and "auto" would be "exact".
-ARITHMETIC = {"exact": "fp32", "int16": "fp32", "int8": "fp32", "auto": "bf16"}
+ARITHMETIC = {"exact": "fp32", "bf16": "fp32", "int16": "fp32", "int8": "fp32", "auto": "bf16"}
 CALIBRATION_TOKENS = 512
 
 
@@ -65,7 +65,7 @@ def print_row(label: str, found: Iterator[Tensor], baseline: list[Tensor], windo
         divergence += float((theirs.exp() * (theirs - ours)).sum())
         agreements += int((ours.argmax(-1) == theirs.argmax(-1)).sum())
     count = windows[:, 1:].numel()
-    figures = f"{math.exp(loss / count):.2f} | {divergence / count:.4f} | {agreements / count:.1%}"
+    figures = f"{math.exp(loss / count):.2f} | {divergence / count:.5f} | {agreements / count:.1%}"
     print(f"| {label} | {figures} |", flush=True)
 
 

@@ -46,9 +46,9 @@ def test_a_state_dict(folder):
     layers = torch.nn.ModuleDict({"rows": torch.nn.Embedding(8, 64)})
     layers["head"] = torch.nn.Linear(64, 8, bias=False)
     layers.head.weight = layers.rows.weight
-    woqgemm.quantize_model(layers)
+    woqgemm.quantize_model(layers, precision="exact")
     for name in FORMATS:
-        layers[name] = woqgemm.quantize_model(torch.nn.Linear(64, 8), name)
+        layers[name] = woqgemm.quantize_model(torch.nn.Linear(64, 8), name, precision="exact")
     layers.load_state_dict(torch.load(folder / "state_dict.pt"))
     assert_layers_are_right(folder, layers)
 

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from woqgemm.cli._checkpoint_options import add_checkpoint_arguments, quantization_options
-from woqgemm.core.names import DEFAULT_GROUP_SIZES, DTYPES, PRECISIONS, RECIPE
+from woqgemm.core.names import DEFAULT_GROUP_SIZES, DTYPES, MODEL_PRECISION, PRECISIONS, RECIPE
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,13 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FORMAT",
         help="one of %(choices)s; by default a quantized checkpoint's own, or else int8",
     )
-    parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, default="auto")
+    parser.add_argument(
+        "--precision",
+        type=str.lower,
+        choices=PRECISIONS,
+        default=MODEL_PRECISION,
+        help="what a product may round (default: %(default)s)",
+    )
     parser.add_argument(
         "--dtype", type=str.lower, choices=DTYPES, help="of activations; default: the checkpoint's"
     )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from woqgemm.checkpoints import require_extra
+from woqgemm.core.names import MODEL_PRECISION
 from woqgemm.models.request import Calibration, encode
 from woqgemm.models.tensor_parallel import Ranks
 from woqgemm.weights import GroupSize
@@ -23,7 +24,7 @@ def from_pretrained(
     group_size: GroupSize = "auto",
     symmetric: bool = True,
     skip: str | Iterable[str] = (),
-    precision: str = "auto",
+    precision: str = MODEL_PRECISION,
     batch_invariant: bool = False,
     calibration: Calibration = None,
     dtype: torch.dtype | None = None,

@@ -16,6 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from woqgemm.checkpoints import packed
 from woqgemm.checkpoints.entries import Checkpoint
 from woqgemm.checkpoints.settings import Settings
+from woqgemm.core.names import MODEL_PRECISION
 from woqgemm.integrations import methods
 from woqgemm.models.convert import dequantize_model
 from woqgemm.models.request import Calibration, Request
@@ -51,7 +52,7 @@ class WoqConfig(QuantizationConfigMixin):  # type: ignore[misc]
         group_size: GroupSize = "auto",
         symmetric: bool = True,
         skip: str | Iterable[str] = (),
-        precision: str = "auto",
+        precision: str = MODEL_PRECISION,
         batch_invariant: bool = False,
         calibration: Calibration = None,
     ) -> None:

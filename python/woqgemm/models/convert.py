@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from woqgemm.core.errors import naming, require_type
+from woqgemm.core.names import MODEL_PRECISION
 from woqgemm.models import experts, selection
 from woqgemm.models.adopt import adopt
 from woqgemm.models.embedding import WoqEmbedding, float_class, tie_embedding
@@ -26,7 +27,7 @@ def quantize_model(
     group_size: GroupSize = "auto",
     symmetric: bool = True,
     skip: str | Iterable[str] = (),
-    precision: str = "auto",
+    precision: str = MODEL_PRECISION,
     batch_invariant: bool = False,
     calibration: Calibration = None,
 ) -> Any:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from woqgemm.core.errors import require_type
+from woqgemm.core.names import MODEL_PRECISION
 from woqgemm.models.linear import WoqLinear
 from woqgemm.quantization import RECIPE, input_mean_squares, quantize_4bit
 from woqgemm.weights import GroupSize, PackedWeight, QuantizedWeight, quantize
@@ -24,7 +25,7 @@ class Request:
         group_size: GroupSize = "auto",
         symmetric: bool = True,
         skip: str | Iterable[str] = (),
-        precision: str = "auto",
+        precision: str = MODEL_PRECISION,
         batch_invariant: bool = False,
         calibration: Calibration = None,
     ) -> None:

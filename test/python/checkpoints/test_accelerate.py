@@ -27,7 +27,7 @@ ONE = {"input_ids": TOKENS[:1, :7]}
 
 def twins(kind="llama", compile=False, **changes):
     model = tiny_models.build(kind, **{"eos_token_id": None, "pad_token_id": 0} | changes)
-    fast = woqgemm.quantize_model(model)
+    fast = woqgemm.quantize_model(model, precision="exact")
     restore(plain := copy.deepcopy(fast))
     if compile:
         accelerate(fast, compile=True)
@@ -244,10 +244,12 @@ def test_a_method_outlives_the_model_that_it_came_from():
 
 def test_loading_accelerates_a_model_and_dequantizing_leaves_no_trace(tmp_path, calls):
     tiny_models.save(tmp_path, eos_token_id=None, pad_token_id=0)
-    config = {"quantization_config": woqgemm.WoqConfig()}
+    config = {"quantization_config": woqgemm.WoqConfig(precision="exact")}
     for model in (
-        woqgemm.from_pretrained(tmp_path),
-        woqgemm.from_pretrained(tmp_path, compile=True, output_loading_info=True)[0],
+        woqgemm.from_pretrained(tmp_path, precision="exact"),
+        woqgemm.from_pretrained(
+            tmp_path, precision="exact", compile=True, output_loading_info=True
+        )[0],
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **config),
     ):
         calls.clear()

@@ -147,7 +147,7 @@ def quantize_command(folder, *options):
 def test_transformers_opens_what_we_write(tmp_path, kind, options, count):
     original = tiny_models.save(tmp_path / "float", kind)
     assert quantize_command(tmp_path, *options.split()) == 0
-    ours = woqgemm.from_pretrained(tmp_path / "out")
+    ours = woqgemm.from_pretrained(tmp_path / "out", precision="exact")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     expected = logits(theirs)  # their first call dequantizes the weights
     # They round MXFP4 models, and experts with bf16 scales, to bf16.
@@ -171,7 +171,7 @@ def test_a_large_model_is_written_in_shards_with_its_tokenizer(tmp_path, monkeyp
     assert quantize_command(tmp_path) == 0
     assert len(list((tmp_path / "out").glob("model-0000?-of-0000?.safetensors"))) > 2
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-    direct = woqgemm.from_pretrained(tmp_path / "float")
+    direct = woqgemm.from_pretrained(tmp_path / "float", precision="exact")
     torch.testing.assert_close(logits(direct), logits(theirs), atol=5e-5, rtol=1e-4)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode("w5 w7") == [5, 7]
 

@@ -33,13 +33,13 @@ def assert_same(model, other, inputs):
 def test_a_model_of_each_type(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     original, inputs = small_configs.save_small_model(kind, tmp_path / "float")
-    model = woqgemm.quantize_model(copy.deepcopy(original))
+    model = woqgemm.quantize_model(copy.deepcopy(original), precision="exact")
     if not any(isinstance(module, WoqLinear | WoqExperts) for module in model.modules()):
         pytest.skip("it has no linear layer")
     assert model.num_parameters() == original.num_parameters()
     model.save_pretrained(tmp_path / "int8")
     for name in ("float", "int8"):
-        assert_same(woqgemm.from_pretrained(tmp_path / name), model, inputs)
+        assert_same(woqgemm.from_pretrained(tmp_path / name, precision="exact"), model, inputs)
 
     found = inputs and output(model, inputs)
     rounded = dict(model.dequantize().named_parameters(remove_duplicate=False))

@@ -113,7 +113,7 @@ def exponents(scales):
 )
 def test_fp8_computes_as_its_products(tmp_path, block, settings, options):
     expected = save_fp8(tmp_path, block, settings, **options)
-    model = woqgemm.from_pretrained(tmp_path)
+    model = woqgemm.from_pretrained(tmp_path, precision="exact")
     assert_same_weights(model, expected, "fp8", 8 if "kind" in options else 14)
     torch.testing.assert_close(logits(model), logits(expected), atol=5e-5, rtol=1e-4)
 

@@ -23,7 +23,7 @@ from woqgemm import WoqLinear
 )
 def test_a_model_agrees_with_its_float_model(tmp_path, kind):
     original = tiny_models.save(tmp_path, kind, max_shard_size="60KB")
-    model = woqgemm.from_pretrained(tmp_path)
+    model = woqgemm.from_pretrained(tmp_path, precision="exact")
     assert type(model) is type(original) and not model.training
     assert not any(type(m).__name__ in ("Linear", "Conv1D") for m in model.modules())
     assert not any(p.dim() == 3 and "experts" in name for name, p in model.named_parameters())
@@ -75,7 +75,7 @@ def test_a_head_stored_beside_its_embedding_is_tied_only_if_equal(tmp_path, same
 
 def test_skipped_experts_stay_in_float(tmp_path):
     original = tiny_models.save(tmp_path, "mixtral")
-    model = woqgemm.from_pretrained(tmp_path, skip="layers.1.mlp")
+    model = woqgemm.from_pretrained(tmp_path, skip="layers.1.mlp", precision="exact")
     assert model.model.layers[1].mlp.experts.down_proj.shape == (4, 64, 96)
     tiny_models.assert_computes_as(model, original)
 
@@ -120,7 +120,7 @@ def test_gpt_oss_mxfp4_is_transformers_own_dequantization(tmp_path):
     scheme = {"quantization_config": {"quant_method": "mxfp4"}}
     edit_json(tmp_path / "config.json", lambda config: config.update(scheme))
 
-    model = woqgemm.from_pretrained(tmp_path)
+    model = woqgemm.from_pretrained(tmp_path, precision="exact")
     found = weights_of(model)
     assert len(found) == 2 * 4 * 3
     assert all(torch.equal(w.float(), float_weight(expected, name)) for name, w in found.items())
@@ -204,6 +204,6 @@ def test_a_mixture_of_experts_compiles_as_one_graph(tmp_path):
     from woqgemm.inductor import backend
 
     tiny_models.save(tmp_path, "qwen3_moe", num_hidden_layers=1)
-    model = woqgemm.from_pretrained(tmp_path, "int4", group_size=32)
+    model = woqgemm.from_pretrained(tmp_path, "int4", group_size=32, precision="exact")
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     torch.testing.assert_close(logits(compiled), logits(model), atol=5e-5, rtol=1e-4)

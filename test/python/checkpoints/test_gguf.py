@@ -13,7 +13,7 @@ from woqgemm.checkpoints.gguf import blocks
 
 
 def assert_is_the_model(path, expected):
-    model = woqgemm.from_pretrained(path)
+    model = woqgemm.from_pretrained(path, precision="exact")
     assert type(model) is type(expected)
     for name, values in weights_of(model).items():
         assert torch.equal(values.float(), float_weight(expected, name)), name
@@ -67,7 +67,7 @@ WHOLE_BLOCKS = {
 def test_blocks_are_held_at_their_own_size(tmp_path, kind, recwarn):
     expected = tiny_models.build(**WHOLE_BLOCKS, tie_word_embeddings=True)
     gguf_writer.write(tmp_path / "m.gguf", expected, kind)
-    model = woqgemm.from_pretrained(tmp_path / "m.gguf")
+    model = woqgemm.from_pretrained(tmp_path / "m.gguf", precision="exact")
     assert not [warning for warning in recwarn if "GGUF" in str(warning.message)]
     size, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     for name, layer in model.named_modules():
@@ -98,7 +98,7 @@ def test_a_tensors_own_scale_is_applied(tmp_path, kind):
     gguf_writer.write(tmp_path / "m.gguf", expected, kind, extra=scales)
     expected.model.layers[0].self_attn.q_proj.weight.data *= 0.25
     expected.model.layers[1].mlp.experts.down_proj.data *= 2 ** torch.arange(4).view(4, 1, 1)
-    model = woqgemm.from_pretrained(tmp_path / "m.gguf", skip="*")
+    model = woqgemm.from_pretrained(tmp_path / "m.gguf", skip="*", precision="exact")
     torch.testing.assert_close(logits(model), logits(expected), atol=5e-5, rtol=1e-4)
 
 

@@ -136,7 +136,7 @@ def write(path, case, type_name):
 @pytest.mark.parametrize("case", MEANINGS | CONVERTED)
 def test_the_file_gives_the_model_that_it_describes(tmp_path, case):
     expected = write(tmp_path / "m.gguf", case, "Q8_0")
-    model = woqgemm.from_pretrained(tmp_path / "m.gguf")
+    model = woqgemm.from_pretrained(tmp_path / "m.gguf", precision="exact")
     torch.testing.assert_close(logits(model), logits(expected), atol=5e-5, rtol=1e-4)
 
 

@@ -30,7 +30,7 @@ def assert_has_the_tools_weights(model, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_weight_is_the_tools_own(name):
-    model = woqgemm.from_pretrained(FIXTURES / name, dtype=torch.float32)
+    model = woqgemm.from_pretrained(FIXTURES / name, dtype=torch.float32, precision="exact")
     assert_has_the_tools_weights(model, name)
 
     stored = safetensors.torch.load_file(FIXTURES / name / "model.safetensors")

@@ -147,7 +147,7 @@ def test_damaged_bytes_are_refused_by_name_or_stay_in_their_layer(tmp_path, roun
 def test_the_stored_sample_of_version_1_opens():
     folder = STORED / "checkpoint-1"
     expected = safetensors.torch.load_file(folder / "expected" / "logits.safetensors")["logits"]
-    found = logits(woqgemm.from_pretrained(folder))
+    found = logits(woqgemm.from_pretrained(folder, precision="exact"))
     torch.testing.assert_close(found.double(), expected, atol=5e-5, rtol=1e-4)
 
 

@@ -189,7 +189,7 @@ def test_progress_is_shown_on_a_terminal_if_transformers_shows_its_own(
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_oss", "mixtral"])
 def test_counts_and_dequantizing(tmp_path, quantized, kind):
     original = tiny_models.save(tmp_path, kind)
-    model = quantized("int4", group_size=32)
+    model = quantized("int4", group_size=32, precision="exact")
     for ours, theirs in ((model, original), (model.base_model, original.base_model)):
         for options in ({}, {"exclude_embeddings": True}):
             assert ours.num_parameters(**options) == theirs.num_parameters(**options)
@@ -274,7 +274,7 @@ def test_the_weights_are_freed_with_the_model(tmp_path, quantized):
 @pytest.mark.parametrize("kind", ["mixtral", "t5"])
 def test_the_other_methods_do_as_in_the_float_model(tmp_path, quantized, kind):
     original = tiny_models.save(tmp_path, kind, tie_word_embeddings=True)
-    model = quantized(auto=type(original))
+    model = quantized(auto=type(original), precision="exact")
     expected = logits(model)
     calls = {
         "add_model_tags": ["tag"],
@@ -316,3 +316,12 @@ def test_position_embeddings_are_resized(tmp_path, quantized):
     model.resize_position_embeddings(600)
     assert len(model.get_position_embeddings().weight) == 600
     assert torch.equal(logits(model), expected)
+
+
+@pytest.mark.parametrize("dtype", reference.FLOATS)
+def test_a_model_runs_at_bf16_precision_by_default_and_keeps_its_dtype(tmp_path, quantized, dtype):
+    original = tiny_models.save(tmp_path, "mixtral")
+    for model in (quantized(dtype=dtype), woqgemm.from_pretrained(tmp_path, dtype=dtype)):
+        assert {m.precision for m in model.modules() if hasattr(m, "packed")} == {"bf16"}
+        assert logits(model).dtype == model.dtype == dtype
+    assert WoqLinear(woqgemm.quantize(original.lm_head.weight)).precision == "auto"

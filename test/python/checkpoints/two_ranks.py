@@ -17,6 +17,7 @@ def observe(folder, group=None):
         format or None,
         group_size=int(size) if size else "auto",
         dtype=torch.float32,
+        precision="exact",
         process_group=group,
     )
     prompt = tiny_models.TOKENS[:1]
