@@ -6,6 +6,7 @@ import gguf
 import torch
 from torch import Tensor
 
+from woqgemm.blocks import split_blocks
 from woqgemm.codegen.formats import FORMATS
 from woqgemm.core.nibbles import join_nibbles
 from woqgemm.weights import QuantizedWeight, quantize
@@ -38,6 +39,53 @@ def decode(data: Tensor, kind: Any, scale: float | None = None) -> Tensor | Quan
     if scale is None and takes_scale(kind):
         scale = 1.0
     return QuantizedWeight(data, scale, _AS_BLOCKS[kind.name])
+
+
+def decode_in_order(
+    data: Tensor, kind: Any, scale: float | None, runs: Tensor
+) -> Tensor | QuantizedWeight:
+    """A matrix whose rows are cut into `len(runs)` equal runs of columns, taken in that order."""
+
+    def in_order(values: Tensor) -> Tensor:
+        return values.unflatten(1, (len(runs), -1))[:, runs].flatten(1)
+
+    size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    k = data.shape[1] // block_bytes * size
+    if k // len(runs) % size == 0:
+        return decode(in_order(data), kind, scale)
+    if k // len(runs) % _BLOCK or takes_scale(kind):
+        raise ValueError(f"its heads of {k // len(runs)} columns cut through {kind.name}'s groups")
+    # A block spans several runs, so each of its groups gets a scale of its own.
+    weight = _ungrouped(data, kind, k) if kind.name in _AS_BLOCKS else _to_int8(data, kind)
+    return QuantizedWeight(
+        in_order(weight.codes),
+        in_order(weight.scales),
+        weight.format,
+        group_size=weight.group_size,
+        zeros=weight.zeros,
+        offsets=None if weight.offsets is None else in_order(weight.offsets),
+    )
+
+
+def _ungrouped(data: Tensor, kind: Any, k: int) -> QuantizedWeight:
+    """The values of a K-quant or of IQ4_XS, as int4 or int8. fp32 holds each product of scales."""
+    row = FORMATS[_AS_BLOCKS[kind.name]]
+    parts = split_blocks(row.name, data, k)
+
+    def of_groups(of_blocks: Any, factors: Any) -> Tensor:
+        product: Tensor = of_blocks.float()[..., None] * factors.view(*of_blocks.shape, -1)
+        return product.flatten(1)
+
+    scales = of_groups(parts.scales, parts.sub_scales)
+    offsets = None if parts.offsets is None else -of_groups(parts.offsets, parts.sub_offsets)
+    options: dict[str, Any] = {"group_size": row.group_size, "offsets": offsets}
+    if kind.name == "IQ4_XS":
+        values = torch.tensor(gguf.quants.IQ4_NL.kvalues, dtype=torch.int8)[parts.codes.int()]
+        return QuantizedWeight(values, scales, "int8", **options)
+    zero = row.default_zero
+    if row.bits <= 4:
+        return QuantizedWeight(join_nibbles(parts.codes), scales, "int4", zeros=zero, **options)
+    return QuantizedWeight(parts.codes.to(torch.int8) - zero, scales, "int8", **options)
 
 
 def _to_plain_codes(data: Tensor, kind: Any) -> QuantizedWeight:

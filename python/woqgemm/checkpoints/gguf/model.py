@@ -11,79 +11,67 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from woqgemm.checkpoints.entries import Checkpoint, Entry, layers_with, take, warn_of_activations
+from woqgemm.checkpoints.entries import Checkpoint, Entry, take, warn_of_activations
 from woqgemm.checkpoints.gguf import blocks
-from woqgemm.checkpoints.gguf.config import build_config
+from woqgemm.checkpoints.gguf.architectures import architecture_of
+from woqgemm.checkpoints.gguf.config import BIASES, build_config
 from woqgemm.checkpoints.gguf.file import StoredTensor, read_header
+from woqgemm.checkpoints.gguf.layout import Layout, Place
+from woqgemm.checkpoints.gguf.metadata import Metadata
 from woqgemm.checkpoints.gguf.rope import rope_tensors
 from woqgemm.checkpoints.settings import Settings
 from woqgemm.checkpoints.source import Source
 from woqgemm.core.errors import naming
 from woqgemm.weights import QuantizedWeight
 
-_TOP_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_BLOCK_NAMES = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "attn_sinks": "self_attn.sinks",
-    "ffn_norm": "post_attention_layernorm",
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "ffn_gate_inp": "mlp.gate",
-    "ffn_gate_exps": "mlp.experts.gate_proj",
-    "ffn_up_exps": "mlp.experts.up_proj",
-    "ffn_down_exps": "mlp.experts.down_proj",
-    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
-    "ffn_gate_shexp": "mlp.shared_expert.gate_proj",
-    "ffn_up_shexp": "mlp.shared_expert.up_proj",
-    "ffn_down_shexp": "mlp.shared_expert.down_proj",
+# A file may hold several projections of one input in one tensor, one below the other.
+_FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
-_ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_output")
-_MLP = ("ffn_gate", "ffn_up", "ffn_down")
-_EXPERTS = ("ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
-_SHARED_EXPERT = ("ffn_gate_inp_shexp", "ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp")
-_HEAD_NORMS = ("attn_q_norm", "attn_k_norm")
-# What a block has beside attention and its two norms.
-_BLOCKS = {
-    "llama": _MLP,
-    "mixtral": _EXPERTS,
-    "qwen2": _MLP,
-    "qwen3": _MLP + _HEAD_NORMS,
-    "qwen2_moe": _EXPERTS + _SHARED_EXPERT,
-    "qwen3_moe": _EXPERTS + _HEAD_NORMS,
-    "gpt_oss": (*_EXPERTS, "attn_sinks"),
-}
+# What a file may leave out in all blocks, and the value that then stands for it.
+_OPTIONAL = {f".{kind}.bias": 0.0 for kinds in BIASES.values() for kind in kinds}
+_OPTIONAL |= {".layer_output_scale.weight": 1.0, ".ffn_down_exps.scale": 1.0}
 
 
 @dataclasses.dataclass(frozen=True)
 class _Weight:
     tensor: StoredTensor
     scale: StoredTensor | None = None  # a float for the tensor, or for each expert
+    rows: slice | None = None  # of a fused tensor
 
 
 def read_gguf(source: Source, file: str) -> Checkpoint:
     metadata, tensors = _read_parts(source, file)
-    config = build_config(metadata, tensors)
-    scaling = metadata.get(f"{metadata['general.architecture']}.rope.scaling.type", "")
-    for name in rope_tensors(scaling):
-        tensors.pop(name, None)
+    config, own = build_config(metadata, tensors), Metadata(metadata, tensors)
+    layout = Layout(architecture_of(own), config)
+    guessing = range(own.blocks, own.integer("block_count"))
+    tensors = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if name not in rope_tensors(own) and _block_of(name) not in guessing
+    }
     _give_notices(tensors)
-    weights = _with_scales(tensors)
-    _split_fused_attention(weights, config)
-    entries: dict[str, Entry] = {}
-    for name, weight in weights.items():
+    weights: dict[str, _Weight] = {}
+    for name, weight in _with_scales(tensors, layout).items():
         with naming(name):
-            entries |= _entries(_rename(name, config), weight, config)
-    _add_absent_biases(entries, config)
+            parts = _parts(name, weight, layout)
+            if twice := parts.keys() & weights.keys():
+                raise ValueError(f"the file holds {min(twice)} twice, once in a fused tensor")
+        weights |= parts
+    entries = _absent(layout, weights)
+    for name, weight in weights.items():
+        entries |= _entries(layout.places[name], weight)
     _interleave_expert_biases(entries)
+    _stack_float_experts(entries, layout)
     return Checkpoint(config, entries)
+
+
+def _block_of(name: str) -> int:
+    match = re.match(r"blk\.(\d{1,9})\.", name)
+    return int(match[1]) if match else -1
 
 
 def _read_parts(source: Source, file: str) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
@@ -127,9 +115,9 @@ def _give_notices(tensors: dict[str, StoredTensor]) -> None:
         warn_of_activations()
 
 
-def _with_scales(tensors: dict[str, StoredTensor]) -> dict[str, _Weight]:
+def _with_scales(tensors: dict[str, StoredTensor], layout: Layout) -> dict[str, _Weight]:
     weights = {n: _Weight(t) for n, t in tensors.items() if not n.endswith(".input_scale")}
-    for name in [name for name in weights if name.endswith(".scale")]:
+    for name in [n for n in weights if n.endswith(".scale") and n not in layout.places]:
         scale, owner = weights.pop(name).tensor, name.removesuffix("scale") + "weight"
         tensor = tensors.get(owner)
         if tensor is None or not blocks.takes_scale(tensor.type):
@@ -140,78 +128,49 @@ def _with_scales(tensors: dict[str, StoredTensor]) -> dict[str, _Weight]:
     return weights
 
 
-def _split_fused_attention(weights: dict[str, _Weight], config: dict[str, Any]) -> None:
-    heads = (config["num_attention_heads"], *[config["num_key_value_heads"]] * 2)
-    sizes = [count * config["head_dim"] for count in heads]
-    for name in [name for name in weights if ".attn_qkv." in name]:
-        fused = weights.pop(name)
-        tensor, offset = fused.tensor, fused.tensor.offset
-        if tensor.shape[0] != sum(sizes):
-            raise ValueError(f"{name} has {tensor.shape[0]} rows; the heads need {sum(sizes)}")
-        if len(tensor.shape) == 1 and tensor.type.name not in blocks.FLOATS:
-            raise ValueError(f"{name} has type {tensor.type.name}; it must be a float")
-        for letter, size in zip("qkv", sizes, strict=True):
-            part = dataclasses.replace(tensor, shape=(size, *tensor.shape[1:]), offset=offset)
-            offset += math.prod(part.byte_shape)
-            if (own := name.replace("attn_qkv", f"attn_{letter}")) in weights:
-                raise ValueError(f"{name}: the file holds {own} too")
-            weights[own] = _Weight(part, fused.scale)
-
-
-def _biased(config: dict[str, Any]) -> tuple[str, ...]:
-    """The parts of a block that have a bias in transformers' model."""
-    if config["model_type"] in ("qwen2", "qwen2_moe"):
-        return _ATTENTION[:3]
-    return (
-        *(_ATTENTION if config.get("attention_bias") else ()),
-        *(_MLP if config.get("mlp_bias") else ()),
-        *(_EXPERTS if config["model_type"] == "gpt_oss" else ()),
-    )
-
-
-def _rename(name: str, config: dict[str, Any]) -> str:
+def _parts(name: str, weight: _Weight, layout: Layout) -> dict[str, _Weight]:
     """Refuses what the model has no place for, which transformers would pass over."""
-    model_type = config["model_type"]
-    match = re.fullmatch(r"(?:blk\.(0|[1-9]\d{0,8})\.)?(\w+)\.(weight|bias)", name)
-    block, part, leaf = match.groups() if match else (None, "", "")
-    if block is None and part in _TOP_NAMES and leaf == "weight":
-        return f"{_TOP_NAMES[part]}.weight"
-    norms = ("attn_norm", "post_attention_norm" if model_type == "gpt_oss" else "ffn_norm")
-    parts = _biased(config) if leaf == "bias" else (*_ATTENTION, *norms, *_BLOCKS[model_type])
-    if block is None or part not in parts or int(block) >= config["num_hidden_layers"]:
-        raise ValueError(f"a {model_type} model has no place for this tensor")
-    module = _BLOCK_NAMES[part]
-    if module == "mlp.gate" and model_type == "gpt_oss":
-        module = "mlp.router"
-    path = f"model.layers.{block}.{module}"
-    return path if part == "attn_sinks" else f"{path}.{leaf}"
+    stored = weight.tensor.shape
+    if place := layout.places.get(name):
+        if [n for n in stored if n != 1] != [n for n in place.shape if n != 1]:
+            raise ValueError(f"it has shape {list(stored)}; the config needs {list(place.shape)}")
+        if stored[-1] != place.shape[-1] and weight.tensor.type.name not in blocks.FLOATS:
+            raise ValueError(f"it has type {weight.tensor.type.name}; it must be a float")
+        tensor = dataclasses.replace(weight.tensor, shape=place.shape)
+        return {name: _Weight(tensor, weight.scale)}
+    if name in layout.unused:
+        return {}
+    kind = name.split(".")[2] if _block_of(name) >= 0 else ""
+    names = [name.replace(kind, part) for part in _FUSED.get(kind, ())]
+    used = [part for part in names if part in layout.places]
+    if not used or not layout.unused.issuperset(names[len(used) :]):
+        raise ValueError(f"a {layout.row.model_type} model has no place for this tensor")
+    shapes = [layout.places[part].shape for part in used]
+    axis = len(shapes[0]) // 3  # experts come before rows
+    count = sum(shape[axis] for shape in shapes)
+    if used != names and len(stored) > axis:
+        count = max(count, stored[axis])
+    if stored != (needed := (*shapes[0][:axis], count, *shapes[0][axis + 1 :])):
+        raise ValueError(f"it has shape {list(stored)}; the config needs {list(needed)}")
+    parts, start = {}, 0
+    for part, shape in zip(used, shapes, strict=True):
+        parts[part] = dataclasses.replace(weight, rows=slice(start, start + shape[axis]))
+        start += shape[axis]
+    return parts
 
 
-def _entries(name: str, weight: _Weight, config: dict[str, Any]) -> dict[str, Entry]:
-    shape = weight.tensor.shape
-    if ".experts." in name and name.endswith(".weight"):
-        if len(shape) != 3:
-            raise ValueError(f"its shape is {list(shape)}; experts need [E, N, K]")
-        return {
-            name.replace(".experts.", f".experts.{expert}."): _entry(weight, expert)
-            for expert in range(shape[0])
-        }
-    if name.endswith("shared_expert_gate.weight") and len(shape) == 1:
-        row = dataclasses.replace(weight.tensor, shape=(1, *shape))
-        return {name: _entry(_Weight(row, weight.scale))}
-    if config["model_type"] in ("llama", "mixtral") and re.search(r"\.[qk]_proj\.", name):
-        # llama.cpp puts each RoPE pair in neighbouring rows; transformers, half a head apart.
-        head_dim = config["head_dim"]
-        if shape[0] % head_dim:
-            raise ValueError(f"its {shape[0]} rows are not whole heads of {head_dim}")
-        return {name: _entry(weight, rope_head_dim=head_dim)}
-    return {name: _entry(weight)}
+def _entries(place: Place, weight: _Weight) -> dict[str, Entry]:
+    if len(place.shape) < 3:
+        return {place.name: _entry(place, weight, None)}
+    return {place.name.format(i): _entry(place, weight, i) for i in range(place.shape[0])}
 
 
-def _entry(weight: _Weight, expert: int | None = None, rope_head_dim: int = 0) -> Entry:
-    tensor = weight.tensor
-    shape = tensor.shape if expert is None else tensor.shape[1:]
-    is_matrix = len(shape) == 2
+def _entry(place: Place, weight: _Weight, expert: int | None) -> Entry:
+    tensor, kind = weight.tensor, weight.tensor.type
+
+    def in_order(data: Tensor) -> Tensor:
+        data = data if weight.rows is None else data[weight.rows]
+        return data if place.rows is None else data.index_select(0, place.rows())
 
     def read() -> Tensor | QuantizedWeight:
         data = tensor.map_bytes() if expert is None else tensor.map_bytes()[expert]
@@ -219,29 +178,32 @@ def _entry(weight: _Weight, expert: int | None = None, rope_head_dim: int = 0) -
         if weight.scale is not None:
             scales = blocks.dequantize(weight.scale.map_bytes(), weight.scale.type)
             scale = float(scales[expert or 0])
-        if not rope_head_dim:
-            return blocks.decode(data, tensor.type, scale)
-        rows = torch.arange(shape[0]).view(-1, rope_head_dim // 2, 2).transpose(1, 2).flatten()
+        if place.columns is not None:
+            return blocks.decode_in_order(data, kind, scale, place.columns())
         if is_matrix:
-            return blocks.decode(data.index_select(0, rows), tensor.type, scale)
-        return _entry(weight).read_tensor()[rows]
+            return blocks.decode(in_order(data), kind, scale)
+        values = in_order(blocks.dequantize(data, kind)).float().reshape(place.own_shape)
+        values = values if scale is None else values * scale
+        return values if place.restore is None else place.restore(values)
 
-    dtype = blocks.FLOATS.get(tensor.type.name, None if is_matrix else torch.float32)
-    return Entry(shape, dtype if dtype is None or weight.scale is None else torch.float32, read)
+    is_matrix = len(place.own_shape) == 2
+    dtype = blocks.FLOATS.get(kind.name) if is_matrix else torch.float32
+    return Entry(place.own_shape, dtype and (torch.float32 if weight.scale else dtype), read)
 
 
-def _add_absent_biases(entries: dict[str, Entry], config: dict[str, Any]) -> None:
+def _absent(layout: Layout, weights: dict[str, _Weight]) -> dict[str, Entry]:
     """A file may give q a bias and o none, where transformers has one switch for both.
 
-    A bias that only some blocks lack stays missing.
+    What only some blocks lack stays missing.
     """
-    for part in set(_biased(config)) - set(_EXPERTS):
-        module = f".{_BLOCK_NAMES[part]}"
-        if not layers_with(entries, f"{module}.bias"):
-            for block in layers_with(entries, f"{module}.weight"):
-                size = entries[f"{block}{module}.weight"].shape[:1]
-                zeros = functools.partial(torch.zeros, size, dtype=torch.float32, device="cpu")
-                entries[f"{block}{module}.bias"] = Entry(size, torch.float32, zeros)
+    entries = {}
+    for suffix, value in _OPTIONAL.items():
+        if not any(name.endswith(suffix) for name in weights):
+            for place in (p for name, p in layout.places.items() if name.endswith(suffix)):
+                options: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
+                fill = functools.partial(torch.full, place.own_shape, value, **options)
+                entries[place.name] = Entry(place.own_shape, torch.float32, fill)
+    return entries
 
 
 def _interleave_expert_biases(entries: dict[str, Entry]) -> None:
@@ -259,3 +221,30 @@ def _interleave_expert_biases(entries: dict[str, Entry]) -> None:
         shape = (gate.shape[0], 2 * gate.shape[1])
         entries[f"{module}.gate_up_proj_bias"] = Entry(shape, gate.dtype, both)
         entries[f"{module}.down_proj_bias"] = down
+
+
+def _stack_float_experts(entries: dict[str, Entry], layout: Layout) -> None:
+    """Experts whose gate the kernels lack stay transformers' own, which hold floats."""
+
+    def stack(parts: list[Entry], shape: tuple[int, ...]) -> Tensor:
+        stacked = torch.empty((len(parts), *parts[0].shape), dtype=torch.float32, device="cpu")
+        for values, part in zip(stacked, parts, strict=True):
+            values.copy_(part.read_tensor())
+        return stacked.view(shape)
+
+    widened = 0
+    for name, shape in layout.float_experts.items():
+        module, _, leaf = name.rpartition(".")
+        projections = ("down_proj",) if leaf == "down_proj" else ("gate_proj", "up_proj")
+        keys = [f"{module}.{i}.{part}.weight" for i in range(shape[0]) for part in projections]
+        if missing := [key for key in keys if key not in entries]:
+            raise ValueError(f"{missing[0]} is missing from the checkpoint")
+        parts = [entries.pop(key) for key in keys]
+        widened += math.prod(shape) * parts[0].quantized
+        entries[name] = Entry(shape, torch.float32, functools.partial(stack, parts, shape))
+    if widened:
+        warnings.warn(
+            f"the experts of {layout.row.model_type} have no kernel, so they are held as floats: "
+            f"{widened * 4 / 1e9:.1f} GB in float32, and half of that with dtype=torch.bfloat16",
+            stacklevel=2,
+        )

@@ -34,20 +34,22 @@ def build_tokenizer(path: Path) -> Any:
 
 def _build(metadata: Settings) -> Any:
     kind = metadata.word("tokenizer.ggml.model")
-    if kind not in ("gpt2", "llama"):
-        raise ValueError(f"tokenizer.ggml.model {kind!r} is not supported; gpt2 and llama are")
+    builders = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _gemma4}
+    if kind not in builders:
+        known = ", ".join(builders)
+        raise ValueError(f"tokenizer.ggml.model {kind!r} is not supported; {known} are")
     tokens = [t or f"[EMPTY_{i}]" for i, t in enumerate(array(metadata, "tokens", str))]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     if not tokens or len(vocabulary) < len(tokens):
         raise ValueError("tokenizer.ggml.tokens is missing, or holds a token twice")
     ids = {role: special_id(metadata, name, tokens) for role, name in _ROLES.items()}
     roles = {role: tokens[index] for role, index in ids.items() if index is not None}
-    build = _byte_level if kind == "gpt2" else _sentencepiece
-    backend, adds_bos = build(metadata, vocabulary)
+    backend, adds_bos = builders[kind](metadata, vocabulary)
     backend.add_tokens(_unsplit_tokens(metadata, tokens))
 
     def added(end: str, usual: bool) -> list[str]:
-        if not metadata.flag(f"tokenizer.ggml.add_{end}_token", default=usual):
+        is_forced = (kind, end) == ("gemma4", "bos")  # its first files say no, in error
+        if not (metadata.flag(f"tokenizer.ggml.add_{end}_token", default=usual) or is_forced):
             return []
         if f"{end}_token" not in roles:
             raise ValueError(f"tokenizer.ggml.{end}_token_id is missing, and texts need that token")
@@ -75,13 +77,7 @@ def _byte_level(metadata: Settings, vocabulary: dict[str, int]) -> tuple[Any, bo
     if name not in SPLITTINGS:
         raise ValueError(f"tokenizer.ggml.pre {name!r} is not supported")
     metadata.refuse_other_than({"tokenizer.ggml.metaspace.prepend_scheme": ("never",)})
-    if not metadata.has("tokenizer.ggml.merges"):
-        raise ValueError("tokenizer.ggml.merges is missing")
-    splitting = SPLITTINGS[name]
-    pairs = (merge.partition(" ") for merge in dict.fromkeys(array(metadata, "merges", str)))
-    merges = [
-        (a, b) for a, _, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary
-    ]
+    splitting, merges = SPLITTINGS[name], _merges(metadata, vocabulary)
     backend = tokenizers.Tokenizer(
         models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words)
     )
@@ -92,12 +88,36 @@ def _byte_level(metadata: Settings, vocabulary: dict[str, int]) -> tuple[Any, bo
     return backend, splitting.adds_bos
 
 
+def _merges(metadata: Settings, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    if not metadata.has("tokenizer.ggml.merges"):
+        raise ValueError("tokenizer.ggml.merges is missing")
+    pairs = (merge.partition(" ") for merge in dict.fromkeys(array(metadata, "merges", str)))
+    return [
+        (a, b) for a, _, b in pairs if a in vocabulary and b in vocabulary and a + b in vocabulary
+    ]
+
+
+def _gemma4(metadata: Settings, vocabulary: dict[str, int]) -> tuple[Any, bool]:
+    """SentencePiece's alphabet, with merges of its own, which stop only at line breaks."""
+    metadata.refuse_other_than({"tokenizer.ggml.metaspace.prepend_scheme": ("never",)})
+    merges = _merges(metadata, vocabulary)
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    backend.normalizer = normalizers.Replace(" ", _SPACE)
+    backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(r"\n+"), "isolated")
+    backend.decoder = decoders.Sequence(_with_spaces_and_bytes())
+    return backend, True
+
+
+def _with_spaces_and_bytes() -> list[Any]:
+    return [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+
+
 def _sentencepiece(metadata: Settings, vocabulary: dict[str, int]) -> tuple[Any, bool]:
     scores = _for_each_token(metadata, "scores", (int, float), len(vocabulary), 0.0)
     merges = generate_merges(vocabulary, dict(zip(vocabulary, scores, strict=True)))
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
     encode: list[Any] = [normalizers.Replace(" ", _SPACE)]
-    decode = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    decode = _with_spaces_and_bytes()
     if metadata.flag("tokenizer.ggml.add_space_prefix", default=True):
         encode.append(normalizers.Prepend(_SPACE))  # also after each special token
         decode.append(decoders.Strip(" ", left=1))
