@@ -8,17 +8,19 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from checkpoints import tiny_models
+from checkpoints import llama_oracle, tiny_models
 
-from woqgemm.bench.model import llama_cpp, race, seeded, torch_models, worker
-from woqgemm.bench.model.request import SHAPES, TOKENS_A_TURN, TURNS, Request
+import woqgemm
+from woqgemm.bench.model import command, llama_cpp, race, seeded, torch_models, worker
+from woqgemm.bench.model.request import TOKENS_A_TURN, TURNS, Request
+from woqgemm.bench.model.shapes import SHAPES
 from woqgemm.cli.main import main
 from woqgemm.measuring.timing import Unavailable
 
 PEERS_DIR = Path(os.environ.get("WOQGEMM_PEERS_DIR", ".deps/peers"))
 TINY = Request(
     model="tiny",
-    config=SHAPES["tiny"],
+    config=SHAPES["tiny"].config,
     is_seeded=True,
     gguf=None,
     format=None,
@@ -29,17 +31,87 @@ TINY = Request(
     prompt_tokens=8,
     peers_dir=PEERS_DIR,
 )
-TINY_EXPERTS = SHAPES["qwen3-moe-3b"] | SHAPES["tiny"] | {"model_type": "qwen3_moe"}
+TINY_EXPERTS = SHAPES["qwen3-moe-3b"].config | TINY.config | {"model_type": "qwen3_moe"}
 TINY_EXPERTS |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
 
 
-def weight_count(shape):
-    return sum(np.prod(size) for _, size in seeded.matrices(SHAPES[shape]))
+@pytest.mark.parametrize(
+    ("name", "changes", "count"),
+    [
+        ("llama-3.2-1b", {}, 1_235_814_400),
+        ("qwen3-0.6b", {}, 596_049_920),
+        ("qwen3.5-0.8b", {}, 752_393_024),
+        ("gemma-3-1b", {}, 999_885_952),
+        ("phi-3-mini", {}, 3_821_079_552),
+        ("gpt-oss", {"num_hidden_layers": 24}, 20_914_757_184),
+    ],
+)
+def test_a_seeded_shape_has_the_weights_of_its_namesake(name, changes, count):
+    places = seeded.layout_of(SHAPES[name].config | changes).places
+    assert sum(np.prod(place.shape) for place in places.values()) == count
 
 
-def test_the_seeded_shapes_have_the_weights_that_they_are_named_for():
-    assert weight_count("llama-3.2-1b") + 33 * 2048 == 1_235_814_400
-    assert round(weight_count("qwen3-moe-3b") / 1e9) == 3
+def shrunk(name):
+    """With a layer of every kind."""
+    config = SHAPES[name].config | TINY.config | {"num_hidden_layers": 6}
+    config |= {key: SHAPES[name].config[key] for key in ("model_type", "tie_word_embeddings")}
+    small = {"num_experts": 8, "num_local_experts": 4, "moe_intermediate_size": 256}
+    small |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "sliding_window": 16}
+    return config | {key: small[key] for key in small if key in config} | {"pad_token_id": None}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_seeded_file_is_its_shape_and_keeps_activations_in_range(tmp_path, name):
+    seeded.write_gguf(path := tmp_path / "m.gguf", shrunk(name), SHAPES[name].file_type)
+    model, dense = woqgemm.from_pretrained(path), seeded.dense(shrunk(name), torch.float32)
+    assert type(model) is type(dense)
+    for field in ("layer_types", "sliding_window", "tie_word_embeddings", "num_experts_per_tok"):
+        assert getattr(model.config, field, None) == getattr(dense.config, field, None)
+    for each in (model, dense):
+        with torch.no_grad():
+            states = each(tiny_models.TOKENS, output_hidden_states=True).hidden_states
+        assert all(0.5 < state.std() < 30 for state in states)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*SHAPES, "lfm2", "granite", "mistral", "qwen2", "mixtral"])
+def test_llama_cpp_computes_the_same_seeded_model(tmp_path, name):
+    """To within the 8 bits of its activations."""
+    config = shrunk(name) if name in SHAPES else TINY.config | {"model_type": name}
+    config |= {"layer_types": ["conv", "full_attention"]} if name == "lfm2" else {}
+    file_type = SHAPES[name].file_type if name in SHAPES else "q4_0"
+    seeded.write_gguf(path := tmp_path / "m.gguf", config, file_type)
+    theirs = llama_oracle.last_logits(path, tiny_models.TOKENS[0].tolist(), config["vocab_size"])
+    ours = tiny_models.logits(woqgemm.from_pretrained(path))[0, -1]
+    assert (ours - theirs).norm() < 0.03 * theirs.norm()
+
+
+def test_with_no_option_the_model_is_loaded_with_none(monkeypatch):
+    calls = []
+
+    def load(*arguments, **options):
+        calls.append((Path(arguments[0]).name, arguments[1:], options))
+        return woqgemm.from_pretrained(*arguments)
+
+    def make_here(entrants):
+        for entrant in entrants:
+            torch_models.Ours(entrant.request, *entrant.arguments)
+        raise ValueError("nothing is timed")
+
+    monkeypatch.setattr(torch_models, "from_pretrained", load)
+    monkeypatch.setattr(command, "prepared", make_here)
+    for options in ([], ["--dtype=bf16", "--precision=int8", "--format=q4_0"]):
+        main(["bench", "--model=tiny", "--peers=none", *options])
+    assert calls == [
+        ("seeded-q8_0.gguf", (), {}),
+        ("seeded-q4_0.gguf", (), {"dtype": torch.bfloat16, "precision": "int8"}),
+    ]
+
+
+def test_a_seeded_file_can_be_kept(tmp_path):
+    assert main(["bench", "--model=tiny", "--layers=1", f"--save={tmp_path / 'm.gguf'}"]) == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["m.gguf"]
+    assert woqgemm.from_pretrained(tmp_path / "m.gguf").config.num_hidden_layers == 1
 
 
 @pytest.mark.parametrize(
@@ -108,6 +180,9 @@ def test_contenders_take_turns_within_their_capacity():
         ("--model tiny --peers aten", "aten runs no whole model"),
         ("--model tiny --clients 1", "--clients is 1"),
         ("--model tiny --ranks 3 --threads 2", "only 2 threads to share"),
+        ("--model some/name --save m.gguf", "--save is for the seeded models"),
+        ("--model tiny --save no/such/m.gguf", "a folder that exists"),
+        ("--model gemma-3-1b --format q4_k", "multiples of 256 long, and one has 1152"),
         ("--layers 2", "need --model"),
     ],
 )
@@ -123,8 +198,8 @@ def rows_of(capsys, options):
 
 @pytest.mark.slow
 def test_a_whole_race(capsys):
-    out = rows_of(capsys, "--model tiny --peers ggml,dense --ranks 2 --threads 2")
-    for name in ("woqgemm, eager", "woqgemm, compile=True", "woqgemm, 2 ranks", "float32, eager"):
+    out = rows_of(capsys, "--model tiny --peers ggml,dense --ranks 2 --threads 2 --compile")
+    for name in ("woqgemm", "woqgemm, compile=True", "woqgemm, 2 ranks", "float32, eager"):
         assert re.search(rf"{name}  .*x .*x .* MB", out), out
     built = (PEERS_DIR / "libwoq_peer_llama.so").exists()
     assert re.search(r"llama.cpp .* seeded-q8_0.gguf" if built else "MISSING llama.cpp", out)
@@ -139,6 +214,6 @@ def test_a_race_of_clients(capsys):
 @pytest.mark.slow
 def test_a_race_of_encoders(capsys, tmp_path):
     tiny_models.save(tmp_path, "bert")
-    out = rows_of(capsys, f"--model {tmp_path} --peers dense")
+    out = rows_of(capsys, f"--model {tmp_path} --peers dense --compile")
     assert "32 x 8 tokens" in out
     assert re.search(r"woqgemm, compile=True .*x", out), out

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from woqgemm.bench import compare, results, settings, table
-from woqgemm.bench.model.request import SHAPES
+from woqgemm.bench.model.shapes import SHAPES
 from woqgemm.codegen.formats import FORMATS
 from woqgemm.core.names import DEFAULT_GROUP_SIZES, DTYPES, PRECISIONS
 
@@ -68,11 +68,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"NxK, or a set: {', '.join(settings.SHAPE_SETS)} (default: 4096x4096)",
     )
     add("-m", type=counts, metavar="LIST", help="rows of x, as in 1-8,64 (default: the set's)")
-    add("--format", **_list_of(DEFAULT_GROUP_SIZES, "int8"))
+    # Left out, these three are None, since a whole model then has defaults of its own.
+    add("--format", **_list_of(DEFAULT_GROUP_SIZES, "int8") | {"default": None})
     add("--group-size", type=_group_size, metavar="G", help="or 'channel' (default: the format's)")
     add("--zeros", action="store_true", help="give each group of integers a zero point")
-    add("--dtype", choices=DTYPES, default="bf16", help="of x and y (default: bf16)")
-    add("--precision", **_list_of(PRECISIONS, "auto"))
+    add("--dtype", choices=DTYPES, help="of x and y (default: bf16)")
+    add("--precision", **_list_of(PRECISIONS, "auto") | {"default": None})
     add("--layout", **_list_of(settings.LAYOUTS, "packed"))
     add("--x", **_list_of(settings.X_SOURCES, "random"))
     add(
@@ -99,9 +100,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="compile a Llama-3.2-1B layer into DIR, and time it against stock Inductor (-m 1,128)",
     )
 
-    add = parser.add_argument_group("a whole model, in place of shapes").add_argument
+    add = parser.add_argument_group(
+        "a whole model, in place of shapes",
+        "It is loaded with only those of --format, --dtype and --precision that are given.",
+    ).add_argument
     add("--model", metavar="NAME", help=f"a hub name, a folder, a GGUF, or: {', '.join(SHAPES)}")
     add("--layers", type=int, metavar="N", help="of a seeded model (default: all)")
+    add("--save", type=Path, metavar="FILE", help="time nothing: write a seeded model's GGUF file")
+    add("--compile", action="store_true", help="also time the model with compile=True")
     add("--prompt-tokens", type=int, metavar="N", help="default: 512, or 64 for an encoder")
     add("--clients", type=int, metavar="N", help="time `woqgemm serve` with 1 client and with N")
     add("--ranks", type=int, metavar="N", help="also time N ranks that share the model and threads")
@@ -129,7 +135,7 @@ def _settings(args: argparse.Namespace, default_threads: int) -> settings.Settin
     shapes = [s for group in args.shapes or [settings.parse_shapes("4096x4096")] for s in group]
     if args.m:
         shapes = [replace(shape, ms=tuple(args.m)) for shape in shapes]
-    formats = {name: DEFAULT_GROUP_SIZES[name] for name in args.format}
+    formats = {name: DEFAULT_GROUP_SIZES[name] for name in args.format or ["int8"]}
     for name, row in ((name, FORMATS[name]) for name in formats):
         if row.group_size and args.group_size not in (None, row.group_size):
             raise ValueError(
@@ -143,8 +149,8 @@ def _settings(args: argparse.Namespace, default_threads: int) -> settings.Settin
         shapes=list(dict.fromkeys(shapes)),
         formats=formats,
         zeros=args.zeros,
-        dtype=args.dtype,
-        precisions=args.precision,
+        dtype=args.dtype or "bf16",
+        precisions=args.precision or ["auto"],
         layouts=args.layout,
         x_sources=args.x,
         threads=args.threads or [default_threads],
@@ -233,8 +239,12 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--min-rounds is {args.min_rounds}; it must be 1 or more")
     if args.model is not None:
         return _time_model(args)
-    if {args.layers, args.prompt_tokens, args.clients, args.ranks} != {None}:
-        raise ValueError("--layers, --prompt-tokens, --clients and --ranks need --model")
+    if args.compile or {args.layers, args.save, args.prompt_tokens, args.clients, args.ranks} - {
+        None
+    }:
+        raise ValueError(
+            "--layers, --save, --compile, --prompt-tokens, --clients and --ranks need --model"
+        )
     if args.decoder_layer:
         return _time_decoder_layer(args)
     old = results.load(args.compare) if args.compare else None

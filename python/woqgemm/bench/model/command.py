@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from woqgemm.bench.model.race import Entrant, describe, prepared, race
-from woqgemm.bench.model.request import SENTENCES, SHAPES, Request
+from woqgemm.bench.model.request import SENTENCES, Request
+from woqgemm.bench.model.shapes import SHAPES
 from woqgemm.core.names import DTYPES
 from woqgemm.measuring.timing import Unavailable, interleave
 
@@ -24,8 +25,11 @@ def _check(args: argparse.Namespace) -> None:
         least = 2 if name in ("clients", "ranks") else 1
         if (value := getattr(args, name)) is not None and value < least:
             raise ValueError(f"--{name.replace('_', '-')} is {value}; it must be {least} or more")
-    if args.layers and args.model.lower() not in SHAPES:
-        raise ValueError(f"--layers is for the seeded models: {', '.join(SHAPES)}")
+    for name in ("layers", "save"):
+        if getattr(args, name) and args.model.lower() not in SHAPES:
+            raise ValueError(f"--{name} is for the seeded models: {', '.join(SHAPES)}")
+    if args.compile and args.clients:
+        raise ValueError("--clients cannot be combined with --compile")
     if args.clients and args.ranks:
         raise ValueError("--clients cannot be combined with --ranks")
     if others := set(args.peers) - {"all", "none", *PEERS}:
@@ -35,7 +39,8 @@ def _check(args: argparse.Namespace) -> None:
 def _describe_model(args: argparse.Namespace) -> tuple[dict[str, Any], Path | None, bool]:
     """Its config, its GGUF file if it is one, and whether it decodes."""
     if shape := SHAPES.get(args.model.lower()):
-        return shape | ({"num_hidden_layers": args.layers} if args.layers else {}), None, True
+        layers = {"num_hidden_layers": args.layers} if args.layers else {}
+        return shape.config | layers, None, True
     import transformers
 
     from woqgemm.checkpoints.reader import open_checkpoint
@@ -58,20 +63,27 @@ def _with_files(request: Request, peers: list[str], folder: Path) -> Request:
     from woqgemm.bench.model import seeded
     from woqgemm.bench.model.llama_cpp import find_shim
 
-    file_type = _NEAREST.get(request.format or "", request.format or "")
-    if request.is_seeded and file_type not in seeded.FILE_TYPES:
-        known = ", ".join([*seeded.FILE_TYPES, *_NEAREST])
+    file_types = seeded.file_types(request.config)
+    file_type = request.format or (
+        SHAPES[request.model.lower()].file_type if request.is_seeded else "int8"
+    )
+    file_type = file_type if file_type in file_types else _NEAREST.get(file_type, file_type)
+    if request.is_seeded and file_type not in file_types:
+        known = ", ".join(dict.fromkeys([*file_types, *_NEAREST]))
         raise ValueError(f"--format is {request.format}; a seeded model takes {known}")
     path = folder / f"seeded-{file_type}.gguf"
     if request.is_seeded:
-        seeded.write_gguf(path, request.config, file_type)
+        try:
+            seeded.write_gguf(path, request.config, file_type)
+        except Unavailable as error:
+            raise ValueError(f"{request.model} cannot be {file_type}: {error}") from None
         format = None if request.format == file_type else request.format
         return replace(request, model=str(path), gguf=path, format=format)
     if request.gguf is not None or "ggml" not in peers or not request.decodes:
         return request
     try:
         find_shim(request.peers_dir)
-        if file_type not in seeded.FILE_TYPES:
+        if file_type not in file_types:
             raise Unavailable(f"it has nothing like {request.format}")
         seeded.write_gguf(path, request.config, file_type)
     except Unavailable as error:
@@ -84,16 +96,16 @@ def _entrants(
     request: Request, args: argparse.Namespace, peers: list[str], folder: Path
 ) -> Iterator[Entrant]:
     many = replace(request, batch=args.clients or request.batch)
-    for precision in args.precision:
-        name = "woqgemm" if precision == "auto" else f"woqgemm {precision}"
+    for precision in args.precision or [None]:
+        name = "woqgemm" if precision is None else f"woqgemm {precision}"
         one, all_at_once = (replace(r, precision=precision) for r in (request, many))
         if args.clients:
             yield Entrant(f"{name}, 1 client", "served.Served", one)
             yield Entrant(f"{name}, {args.clients} clients", "served.Served", all_at_once)
             continue
-        if precision == args.precision[0]:
-            yield Entrant(f"{name}, eager", "torch_models.Ours", one, (False,))
-        yield Entrant(f"{name}, compile=True", "torch_models.Ours", one, (True,))
+        yield Entrant(name, "torch_models.Ours", one, (False,))
+        if args.compile:
+            yield Entrant(f"{name}, compile=True", "torch_models.Ours", one, (True,))
         if args.ranks:
             meeting = (folder / f"ranks-{precision}",)
             yield Entrant(
@@ -106,7 +118,7 @@ def _entrants(
             yield Entrant(name, "llama_cpp.LlamaCpp", many, (flash, repack))
     if "inductor" in peers and request.decodes and not args.clients:
         yield Entrant("torchao, Inductor", "torch_models.Torchao", request)
-    for dtype in dict.fromkeys((request.dtype, "bfloat16", "float32")):
+    for dtype in dict.fromkeys((request.dtype or "bfloat16", "bfloat16", "float32")):
         if "dense" in peers:
             yield Entrant(f"{dtype}, eager", "torch_models.Float", many, (dtype, False))
         if "inductor" in peers and not request.decodes:
@@ -125,6 +137,18 @@ def _read_limit(threads: int) -> float | None:
     return 1 / statistics.median(timer.samples)
 
 
+def _save(request: Request, path: Path) -> None:
+    """Written beside its place and then moved, so that half a file is never left there."""
+    if path.suffix != ".gguf" or not path.parent.is_dir():
+        raise ValueError(f"--save is {path}; it must be a .gguf in a folder that exists")
+    with tempfile.TemporaryDirectory(prefix=".woqgemm-", dir=path.parent) as folder:
+        request = _with_files(request, [], Path(folder))
+        if request.format is not None:
+            raise ValueError(f"--format is {request.format}; --save needs one of GGUF's types")
+        Path(request.model).replace(path)
+    print(f"Wrote {path}: {path.stat().st_size / 1e6:.0f} MB")
+
+
 def run(args: argparse.Namespace) -> int:
     _check(args)
     import torch
@@ -136,7 +160,9 @@ def run(args: argparse.Namespace) -> int:
     config, gguf, decodes = _describe_model(args)
     if not decodes and (args.clients or args.ranks):
         raise ValueError(f"{args.model} is an encoder; --clients and --ranks are for decoders")
-    formats = [None] if gguf else args.format  # a file is timed as it is
+    formats = [None] if gguf else args.format or [None]  # a file is timed as it is
+    if args.save and len(formats) > 1:
+        raise ValueError("--save writes one file, so it takes one --format")
     for format, threads in itertools.product(formats, args.threads or [torch.get_num_threads()]):
         request = Request(
             model=args.model,
@@ -145,14 +171,17 @@ def run(args: argparse.Namespace) -> int:
             gguf=gguf,
             format=format,
             group_size="auto" if args.group_size is None else args.group_size or None,
-            dtype=DTYPES[args.dtype],
-            precision="auto",
+            dtype=args.dtype and DTYPES[args.dtype],
+            precision=None,
             threads=threads,
             prompt_tokens=args.prompt_tokens or (512 if decodes else 64),
             peers_dir=args.peers_dir,
             batch=1 if decodes else SENTENCES,
             decodes=decodes,
         )
+        if args.save:
+            _save(request, args.save)
+            break
         if request.capacity > (context := config["max_position_embeddings"] or request.capacity):
             raise ValueError(
                 f"the prompt and the answer need {request.capacity} tokens; the model takes "
@@ -166,7 +195,7 @@ def run(args: argparse.Namespace) -> int:
                 race(entrants, args.min_rounds)
                 limit = _read_limit(threads) if decodes else None
                 table = describe(entrants, limit)
-        facts = [args.model, format or "as stored", request.dtype, f"{threads} threads"]
+        facts = [args.model, *filter(None, (format, request.dtype)), f"{threads} threads"]
         facts += [f"{config['num_hidden_layers']} layers"] if args.layers else []
         facts += [f"{request.batch} x {request.prompt_tokens} tokens", f"{args.min_rounds} rounds"]
         facts += [f"read limit {limit / 1e9:.1f} GB/s"] if limit else []

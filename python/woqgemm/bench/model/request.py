@@ -4,49 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-_LLAMA = {"model_type": "llama", "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
-# Configs of transformers. Such a model gets seeded weights.
-SHAPES: dict[str, dict[str, Any]] = {
-    "llama-3.2-1b": _LLAMA
-    | {
-        "vocab_size": 128256,
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_hidden_layers": 16,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "head_dim": 64,
-        "max_position_embeddings": 131072,
-    },
-    "qwen3-moe-3b": {
-        "model_type": "qwen3_moe",
-        "rms_norm_eps": 1e-6,
-        "tie_word_embeddings": False,
-        "vocab_size": 151936,
-        "hidden_size": 2048,
-        "intermediate_size": 4096,
-        "moe_intermediate_size": 512,
-        "num_experts": 64,
-        "num_experts_per_tok": 8,
-        "norm_topk_prob": True,
-        "num_hidden_layers": 12,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 4,
-        "head_dim": 128,
-        "max_position_embeddings": 40960,
-    },
-    "tiny": _LLAMA
-    | {
-        "vocab_size": 512,
-        "hidden_size": 256,
-        "intermediate_size": 256,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "head_dim": 32,
-        "max_position_embeddings": 2048,
-    },
-}
 TOKENS_A_TURN = 6
 TURNS = 5  # of decoding, after each prompt
 SENTENCES = 32  # in an encoder's batch
@@ -60,8 +17,8 @@ class Request:
     gguf: Path | None  # what llama.cpp gets
     format: str | None  # None is the file's own
     group_size: int | str | None
-    dtype: str  # an attribute of torch
-    precision: str
+    dtype: str | None  # an attribute of torch; None leaves it to `from_pretrained`, as below
+    precision: str | None
     threads: int
     prompt_tokens: int
     peers_dir: Path

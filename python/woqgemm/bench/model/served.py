@@ -26,7 +26,7 @@ class Served:
         options = {
             "format": request.format,
             "group-size": None if request.group_size == "auto" else request.group_size or 0,
-            "dtype": next(short for short, name in DTYPES.items() if name == request.dtype),
+            "dtype": {name: short for short, name in DTYPES.items()}.get(request.dtype or ""),
             "precision": request.precision,
             "threads": request.threads,
             "slots": request.batch,

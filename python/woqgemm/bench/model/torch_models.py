@@ -112,16 +112,17 @@ def token_bytes(model: Any) -> int:
 class Ours(_Transformer):
     def __init__(self, request: Request, compiles: bool, group: Any = None) -> None:
         _set_up(request.threads if group is None else request.threads // group.size())
-        group_size: Any = request.group_size
-        model = from_pretrained(
-            request.model,
-            request.format,
-            group_size=group_size,
-            precision=request.precision,
-            dtype=getattr(torch, request.dtype),
-            process_group=group,
-            compile=compiles,
-        )
+        options: dict[str, Any] = {
+            "format": request.format,
+            "precision": request.precision,
+            "dtype": request.dtype and getattr(torch, request.dtype),
+            "process_group": group,
+            "compile": compiles or None,
+        }
+        given = {name: value for name, value in options.items() if value is not None}
+        if request.group_size != "auto":
+            given["group_size"] = request.group_size
+        model = from_pretrained(request.model, **given)
         # An encoder is timed without its head. AutoModel may need a pooler that the file lacks.
         super().__init__(model if request.decodes else model.base_model, request)
         self.compiles = compiles
