@@ -13,60 +13,24 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
-HIDDEN, WIDE, KEYS, BLOCKS, VOCABULARY = 2048, 8192, 512, 16, 128256
-MATRICES = {
-    "attn_q": (HIDDEN, HIDDEN),
-    "attn_k": (KEYS, HIDDEN),
-    "attn_v": (KEYS, HIDDEN),
-    "attn_output": (HIDDEN, HIDDEN),
-    "ffn_gate": (WIDE, HIDDEN),
-    "ffn_up": (WIDE, HIDDEN),
-    "ffn_down": (HIDDEN, WIDE),
-}
 Result = tuple[float, float, float]  # seconds; bytes with torch alone, and at the peak
 
 
 def write_model(path: Path, deps: Path) -> None:
     import gguf
-    import numpy as np
 
-    writer = gguf.GGUFWriter(path, "llama")
-    llama3 = gguf.GGUFReader(
-        deps / "llama/source/vendor/llama.cpp/models/ggml-vocab-llama-bpe.gguf"
-    )
-    for key, field in llama3.fields.items():
-        if key.startswith("tokenizer."):
-            writer.add_key_value(key, field.contents(), *field.types)
-    writer.add_block_count(BLOCKS)
-    writer.add_context_length(8192)
-    writer.add_embedding_length(HIDDEN)
-    writer.add_feed_forward_length(WIDE)
-    writer.add_head_count(32)
-    writer.add_head_count_kv(8)
-    writer.add_layer_norm_rms_eps(1e-5)
-    random = np.random.default_rng(0)
+    from woqgemm.bench.model import seeded
+    from woqgemm.bench.model.shapes import SHAPES
 
-    def add(name: str, n: int, k: int, *, six_bits: bool) -> None:
-        kind = gguf.GGMLQuantizationType["Q6_K" if six_bits else "Q4_K"]
-        size = gguf.GGML_QUANT_SIZES[kind][1]
-        blocks = np.frombuffer(bytearray(random.bytes(n * k // 256 * size)), np.uint8)
-        halves = blocks.view(np.float16).reshape(-1, size // 2)
-        halves[:, slice(-1, None) if six_bits else slice(2)] = 1e-4
-        writer.add_tensor(f"{name}.weight", blocks.reshape(n, -1), raw_dtype=kind)
+    def add_llama3s_vocabulary(writer: Any, count: int) -> None:
+        models = deps / "llama/source/vendor/llama.cpp/models"
+        for key, field in gguf.GGUFReader(models / "ggml-vocab-llama-bpe.gguf").fields.items():
+            if key.startswith("tokenizer."):
+                writer.add_key_value(key, field.contents(), *field.types)
 
-    add("token_embd", VOCABULARY, HIDDEN, six_bits=True)
-    writer.add_tensor("output_norm.weight", np.ones(HIDDEN, np.float32))
-    for block in range(BLOCKS):
-        for name, shape in MATRICES.items():
-            more = name in ("attn_v", "ffn_down") and block % 2 == 0
-            add(f"blk.{block}.{name}", *shape, six_bits=more)
-        for name in ("attn_norm", "ffn_norm"):
-            writer.add_tensor(f"blk.{block}.{name}.weight", np.ones(HIDDEN, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    seeded.write_gguf(path, SHAPES["llama-3.2-1b"].config, "q4_k", add_llama3s_vocabulary)
 
 
 def peak_bytes() -> int:

@@ -32,6 +32,7 @@ TINY = Request(
     peers_dir=PEERS_DIR,
 )
 TINY_EXPERTS = SHAPES["qwen3-moe-3b"].config | TINY.config | {"model_type": "qwen3_moe"}
+TINY_EXPERTS |= {"tie_word_embeddings": False}
 TINY_EXPERTS |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
 
 
@@ -78,7 +79,11 @@ def test_a_seeded_file_is_its_shape_and_keeps_activations_in_range(tmp_path, nam
 def test_llama_cpp_computes_the_same_seeded_model(tmp_path, name):
     """To within the 8 bits of its activations."""
     config = shrunk(name) if name in SHAPES else TINY.config | {"model_type": name}
-    config |= {"layer_types": ["conv", "full_attention"]} if name == "lfm2" else {}
+    config |= (
+        {"layer_types": ["conv", "full_attention"], "intermediate_size": 768}
+        if name == "lfm2"
+        else {}
+    )
     file_type = SHAPES[name].file_type if name in SHAPES else "q4_0"
     seeded.write_gguf(path := tmp_path / "m.gguf", config, file_type)
     theirs = llama_oracle.last_logits(path, tiny_models.TOKENS[0].tolist(), config["vocab_size"])

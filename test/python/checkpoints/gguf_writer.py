@@ -55,7 +55,7 @@ def write(path, model, type_name, *, extra=None, keys=None, edit=None, **writer_
         name = names.get_name(name, try_suffixes=(".weight", ".bias"))
         is_weight = len(shape) > 1 and name.endswith(".weight") and "gate_inp" not in name
         kind = gguf.GGMLQuantizationType[type_name if is_weight else "F32"]
-        data = _encode(view.reshape(shape).numpy().copy(), kind, seed=len(tensors))
+        data = encode(view.reshape(shape).numpy().copy(), kind, seed=len(tensors))
         view.copy_(torch.from_numpy(gguf.dequantize(data, kind).copy()).reshape(view.shape))
         tensors[name] = data, kind
     for name, values in (extra or {}).items():
@@ -63,6 +63,20 @@ def write(path, model, type_name, *, extra=None, keys=None, edit=None, **writer_
     if edit:
         edit(tensors)
     for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    finish(writer, keys)
+
+
+def rewrite(source, path, *, keys=None, tensors=None):
+    """Copies a file. `keys` is as for `write`, and `tensors` sets tensors to float values."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    stored = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    stored |= {name: (values, None) for name, values in (tensors or {}).items()}
+    for name, (data, kind) in stored.items():
         writer.add_tensor(name, data, raw_dtype=kind)
     finish(writer, keys)
 
@@ -81,7 +95,7 @@ def finish(writer, keys):
     writer.close()
 
 
-def _encode(values, kind, seed):
+def encode(values, kind, seed):
     try:
         return gguf.quantize(values, kind)
     except NotImplementedError:  # the package reads such a type, but cannot write it

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 DEPS = Path(os.environ.get("DEPS", Path(__file__).parents[3] / ".deps"))
-VOCABULARIES = DEPS / "llama/source/vendor/llama.cpp/models"
+SOURCE = DEPS / "llama/source/vendor/llama.cpp"
+VOCABULARIES = SOURCE / "models"
 
 
 @functools.cache

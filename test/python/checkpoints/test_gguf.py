@@ -79,6 +79,19 @@ def test_blocks_are_held_at_their_own_size(tmp_path, kind, recwarn):
     assert reference.relative_error(logits(model), logits(expected).double()) < 1e-4
 
 
+@pytest.mark.parametrize(
+    "kind", ["F16", "Q4_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "NVFP4"]
+)
+def test_heads_change_places_without_loss_even_within_a_block(kind):
+    """Qwen3.5's output projection has heads of 128 columns in another order than transformers'."""
+    kind, order = gguf.GGMLQuantizationType[kind], torch.tensor([0, 3, 1, 4, 2, 5])
+    data = gguf_writer.encode(torch.randn(40, 768).numpy(), kind, seed=0)
+    expected = torch.from_numpy(gguf.dequantize(data, kind)).view(40, 6, 128)[:, order].flatten(1)
+    found = blocks.decode_in_order(torch.from_numpy(data).view(torch.uint8), kind, None, order)
+    found = found.float() if kind.name == "F16" else found.pack().dequantize()
+    assert torch.equal(found, expected)
+
+
 def test_a_state_dict_that_holds_blocks_as_int8_still_loads(tmp_path, monkeypatch):
     """0.1.0 widened K-quants as it read them, so the states that it saved have int8 codes."""
     floats = tiny_models.build("mixtral", **WHOLE_BLOCKS, tie_word_embeddings=True)

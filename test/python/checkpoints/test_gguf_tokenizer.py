@@ -13,6 +13,7 @@ import torch
 from tokenizers.pre_tokenizers import ByteLevel
 
 import woqgemm
+from woqgemm.checkpoints.gguf.file import read_header
 from woqgemm.checkpoints.gguf.splits import SPLITTINGS
 from woqgemm.checkpoints.source import Source
 from woqgemm.checkpoints.tokenizer import load_tokenizer
@@ -30,6 +31,7 @@ PIECES = [
     *"éÉЖカ🙂\u200d",
     *("e\u0301", "Ärger", "ßΩж", "你好", "かな", "한글", "नमस्ते", "עב"),
 ]
+GEMMA_PIECES = ["<bos>", "<|turn>", "<turn|>", "<|channel>", "<table>", "\n" * 20, "\t" * 9, "▁"]
 
 
 def texts(count, more=()):
@@ -113,6 +115,24 @@ def test_sentencepiece_merges_by_score_and_falls_back_on_bytes(tmp_path):
     ids = tokenizer("ab!</s>a").input_ids
     assert pieces(tokenizer, ids) == ["<s>", "▁", "ab", "<0x21>", "</s>", "▁a"]
     assert tokenizer.decode(ids, skip_special_tokens=True) == "ab! a"
+
+
+@pytest.mark.parametrize("flag", [True, False])
+def test_gemma4_merges_across_spaces_but_not_lines_and_always_starts_with_bos(tmp_path, flag):
+    tokens = ["<bos>", "<0x21>", "▁", "a", "\n", "a▁", "a▁a", "a\n", "\n\n"]
+    path = write_vocabulary(
+        tmp_path / "m.gguf",
+        merges=["a \n", "a ▁", "a▁ a", "\n \n"],
+        model="gemma4",
+        tokens=tokens,
+        token_type=[3, 6] + [1] * 7,
+        bos_token_id=0,
+        add_bos_token=flag,
+    )
+    tokenizer = load(path)
+    ids = tokenizer("a a! a\n\n").input_ids
+    assert pieces(tokenizer, ids) == ["<bos>", "a▁a", "<0x21>", "▁", "a", "\n\n"]
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "a a! a\n\n"
 
 
 def test_another_models_tokenizer_beside_it_is_not_used(tmp_path):
@@ -215,14 +235,41 @@ def test_each_named_splitting_is_llama_cpps(tmp_path, name):
     [
         *("aquila", "baichuan", "command-r", "deepseek-coder", "deepseek-llm", "falcon", "gpt-2"),
         *("gpt-neox", "llama-bpe", "llama-spm", "mpt", "phi-3", "qwen2", "qwen35", "refact"),
-        "starcoder",
+        *("starcoder", "gemma-4"),
     ],
 )
 def test_real_vocabularies_give_llama_cpps_ids(name):
     llama_oracle.require()
     path = llama_oracle.VOCABULARIES / f"ggml-vocab-{name}.gguf"
     specials = ["<s>", "</s>", "<|endoftext|>", "<|im_end|>", "<|eot_id|>", "<|user|>", "<|end|>"]
-    cases = texts(1000, specials)
+    cases = texts(1000, specials + GEMMA_PIECES * (name == "gemma-4"))
+    cases += [f"a{space * count}b" for space in "\n\t " for count in range(70)]
     if name == "phi-3":  # its special tokens take the spaces after them, in llama.cpp only ASCII's
         cases = [text for text in cases if not re.search(r">\s*[\u00a0\u3000]", text)]
     assert_is_llama_cpps(path, cases)
+
+
+@pytest.mark.slow
+def test_a_vocabulary_like_gemma_3s_gives_llama_cpps_ids(tmp_path):
+    """Gemma 4's tokens as SentencePiece's, with runs of white space as tokens of their own."""
+    llama_oracle.require()
+    metadata = read_header(llama_oracle.VOCABULARIES / "ggml-vocab-gemma-4.gguf")[0]
+    tokens, types = (metadata[f"tokenizer.ggml.{key}"].read() for key in ("tokens", "token_type"))
+    for index, token in enumerate(tokens):
+        if re.fullmatch("▁▁+|\n+|\t+", token):
+            tokens[index], types[index] = token.replace("▁", " "), gguf.TokenType.USER_DEFINED.value
+    path = write_vocabulary(
+        tmp_path / "m.gguf",
+        model="llama",
+        tokens=tokens,
+        token_type=types,
+        scores=[-float(index) for index in range(len(tokens))],
+        add_space_prefix=False,
+        bos_token_id=2,
+        eos_token_id=1,
+        unknown_token_id=3,
+    )
+    cases = texts(1000, GEMMA_PIECES)
+    assert_is_llama_cpps(path, cases)
+    tokenizer, plain = load(path), [text for text in cases if not re.search("[<▁]", text)]
+    assert tokenizer.batch_decode(tokenizer(plain).input_ids, skip_special_tokens=True) == plain

@@ -3,6 +3,7 @@
 Speed depends on where the bytes are and not on what they are, so the file's blocks are random.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -105,15 +106,23 @@ def _add_vocabulary(writer: Any, count: int) -> None:
     writer.add_eos_token_id(count - 1)
 
 
-def write_gguf(path: Path, config: dict[str, Any], file_type: str) -> None:
+def write_gguf(
+    path: Path,
+    config: dict[str, Any],
+    file_type: str,
+    add_vocabulary: Callable[[Any, int], None] = _add_vocabulary,
+) -> None:
     layout = layout_of(config)
     writer = gguf.GGUFWriter(path, layout.row.name)
-    for key, value in describe(layout.row, layout.config).items():
+    keys = describe(layout.row, layout.config)
+    if down := layout.places.get("blk.0.ffn_down.weight"):  # LFM2 rounds its config's width
+        keys[f"{layout.row.name}.feed_forward_length"] = down.shape[-1]
+    for key, value in keys.items():
         if type(value) is int:
             writer.add_uint32(key, value)
         else:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    _add_vocabulary(writer, layout.config.vocab_size)
+    add_vocabulary(writer, layout.config.vocab_size)
     random, data = np.random.default_rng(0), {}
     for name, place in layout.places.items():
         shape = place.shape

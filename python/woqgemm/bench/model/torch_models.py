@@ -101,8 +101,10 @@ def _float_model(request: Request, dtype: torch.dtype) -> Any:
 def token_bytes(model: Any) -> int:
     """Of the quantized weights that one token reads."""
     total = 0
+    embeddings = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    tables = {table for embedding in embeddings for table in embedding.children()}  # untied ones
     for module in model.modules():
-        if isinstance(module, WoqLinear):
+        if isinstance(module, WoqLinear) and module not in tables:
             total += module.packed.nbytes
         elif isinstance(module, WoqExperts):
             total += module.packed.nbytes * model.config.num_experts_per_tok // module.num_experts

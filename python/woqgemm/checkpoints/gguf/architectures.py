@@ -111,6 +111,8 @@ def _gemma4_sizes(own: Metadata) -> Config:
             "in a full one"
         )
     shared = own.integer("attention.shared_kv_layers", default=0)
+    if not 0 <= shared < own.blocks:
+        raise ValueError(f"attention.shared_kv_layers is {shared}, of {own.blocks} blocks")
     widths = own.for_each_block("feed_forward_length")
     doubled = [widths[0] * (1 + (i >= own.blocks - shared)) for i in range(own.blocks)]
     if len({*widths}) > 1 and widths != doubled:

@@ -84,7 +84,9 @@ _FAMILIES = {
         (_gpt4(_DIGIT, r"\p{L}\p{M}*(?: ?\p{L}\p{M}*)*", _SIGNS + r"[\r\n/]?", _ONE_BREAK),),
     ),
     "ufakzeka": Splitting((_either(_LEAD + r"\p{L}+", _DIGIT, _SIGNS + r"[\r\n]*", _SPACES),)),
-    "tekken pixtral": Splitting((_by_case(_DIGIT),), whole_words=True, adds_bos=True),
+    "tekken pixtral nemotron-3.5-embed": Splitting(
+        (_by_case(_DIGIT),), whole_words=True, adds_bos=True
+    ),
     "tekken-num3": Splitting((_by_case(_FROM_THE_RIGHT),), whole_words=True, adds_bos=True),
     "gpt-4o llama4 kanana2 talkie minimax-m2": Splitting((_GPT4O,)),
     "inkling2 granite-embed-multi-97m": Splitting((_GPT4O,), whole_words=True),
