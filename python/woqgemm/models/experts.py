@@ -21,9 +21,11 @@ class WoqExperts(nn.Module):
 
     `weights` has gate, up and down for each expert in turn. With `clamp`, a pair (alpha, limit),
     the gate is gpt-oss's; otherwise it is `silu(gate) * up`. All weights share one buffer, so that
-    a call costs the same for 8 experts and for 512.
+    a call costs the same for 8 experts and for 512. With `gelu`, the gate is Gemma 4's
+    `gelu_tanh(gate) * up`, which the grouped GEMM lacks, so the experts run one after another.
     """
 
+    gelu = False
     packed: Tensor
     extents: Tensor
     gate_bias: nn.Parameter | None
@@ -76,6 +78,8 @@ class WoqExperts(nn.Module):
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """An index of `num_experts` is a slot with no expert, as in transformers."""
+        if self.gelu:
+            return self._one_by_one(hidden_states, top_k_index, top_k_weights, out_dtype)
         result: Tensor = ops.experts(
             hidden_states,
             top_k_index,
@@ -92,6 +96,24 @@ class WoqExperts(nn.Module):
             self.batch_invariant,
         )
         return result
+
+    def _one_by_one(
+        self, x: Tensor, index: Tensor, weights: Tensor, out_dtype: torch.dtype | None
+    ) -> Tensor:
+        def project(x: Tensor, start: int, size: int) -> Tensor:
+            data, *layout = PackedWeight(self.packed[start : start + size])._arguments()
+            options = (self.precision, torch.float32, self.batch_invariant)
+            y: Tensor = ops.linear_packed(x, data, None, *layout, *options)
+            return y
+
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in sorted(set(index.flatten().tolist()) - {self.num_experts}):
+            tokens, slots = torch.where(index == expert)
+            rows, (gate, up, down) = x[tokens], self.extents[expert].view(-1, 2).tolist()
+            gates = nn.functional.gelu(project(rows, *gate), approximate="tanh")
+            y = project((gates * project(rows, *up)).to(x.dtype), *down)
+            total.index_add_(0, tokens, y * weights[tokens, slots, None])
+        return total.to(out_dtype or x.dtype)
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, {next(self.weights())[1]}"
@@ -114,16 +136,20 @@ class WoqExperts(nn.Module):
 
 
 def is_supported(module: Any) -> bool:
-    """Whether `module` is a transformers experts module whose gate the kernels have."""
+    """Whether `module` is a transformers experts module whose gate WoqExperts has."""
     if not getattr(module, "has_gate", False) or getattr(module, "has_post_expert_norm", False):
         return False
     if _is_gpt_oss(module):
         return True
     return (
         getattr(getattr(module, "_apply_gate", None), "__name__", "") == "_default_apply_gate"
-        and type(getattr(module, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation")
+        and _activation(module) in ("SiLU", "SiLUActivation", "GELUTanh")
         and [name for name, _ in module.named_parameters()] == ["gate_up_proj", "down_proj"]
     )
+
+
+def _activation(module: nn.Module) -> str:
+    return type(getattr(module, "act_fn", None)).__name__
 
 
 def _is_gpt_oss(module: nn.Module) -> bool:
@@ -155,6 +181,7 @@ def replace(
         options["biases"] = (both[:, 0::2], both[:, 1::2], module.down_proj_bias[own])
         options["clamp"] = (float(module.alpha), float(module.limit))
     new = WoqExperts(weights, **options)
+    new.gelu = _activation(module) == "GELUTanh"
     take_over(new, module)
     return new
 
