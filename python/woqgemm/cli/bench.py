@@ -68,12 +68,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"NxK, or a set: {', '.join(settings.SHAPE_SETS)} (default: 4096x4096)",
     )
     add("-m", type=counts, metavar="LIST", help="rows of x, as in 1-8,64 (default: the set's)")
-    # Left out, these three are None, since a whole model then has defaults of its own.
-    add("--format", **_list_of(DEFAULT_GROUP_SIZES, "int8") | {"default": None})
+    add("--format", **_list_of(DEFAULT_GROUP_SIZES, "int8"))
     add("--group-size", type=_group_size, metavar="G", help="or 'channel' (default: the format's)")
     add("--zeros", action="store_true", help="give each group of integers a zero point")
     add("--dtype", choices=DTYPES, help="of x and y (default: bf16)")
-    add("--precision", **_list_of(PRECISIONS, "auto") | {"default": None})
+    add("--precision", **_list_of(PRECISIONS, "auto"))
     add("--layout", **_list_of(settings.LAYOUTS, "packed"))
     add("--x", **_list_of(settings.X_SOURCES, "random"))
     add(
@@ -91,6 +90,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="where `make peers` left its libraries (default: $WOQGEMM_PEERS_DIR or .deps/peers)",
     )
+
+    parser.set_defaults(format=None, precision=None)  # a whole model has defaults of its own
 
     add = parser.add_argument_group("torch.compile, in place of the above").add_argument
     add(

@@ -9,16 +9,25 @@ import llama_oracle
 import numpy as np
 import pytest
 import reference
+import tiny_models
 import torch
 from gguf_converter import CASES, FIXTURES, FOLDER, TOKENS, VOCAB, logits
 
 import woqgemm
+from woqgemm.bench.model import seeded
+from woqgemm.bench.model.shapes import SHAPES
 from woqgemm.checkpoints.gguf.architectures import ARCHITECTURES
 from woqgemm.checkpoints.gguf.file import read_header
 from woqgemm.checkpoints.reader import open_checkpoint
 from woqgemm.checkpoints.source import Source
 
-pytestmark = pytest.mark.filterwarnings("ignore:the experts of gemma4_text")
+_QWEN35_OF_WHOLE_BLOCKS = {
+    "model_type": "qwen3_5_text",
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "tie_word_embeddings": False,
+}
 
 
 def in_float(path):
@@ -54,6 +63,33 @@ def test_a_stored_file_decodes_as_it_reads_a_prompt(name):
     output = model.generate(TOKENS[:, :4], max_new_tokens=6, **options)
     with torch.no_grad():
         assert_close(torch.cat(output.logits), model(output.sequences).logits[0, 3:-1])
+
+
+def as_floats(path):
+    """The model of a copy of the file in which the `gguf` package has dequantized every tensor."""
+    floats = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
+    gguf_writer.rewrite(path, copy := path.with_suffix(".floats.gguf"), tensors=floats)
+    return in_float(copy)
+
+
+def test_gemma4s_experts_are_quantized_and_keep_their_gate():
+    path = FOLDER / "gemma4_experts.bf16.gguf"
+    model, expected = woqgemm.from_pretrained(path, precision="exact"), in_float(path)
+    weights = tiny_models.weights_of(model)
+    assert "model.layers.1.experts.2.down_proj" in weights
+    for name, values in weights.items():
+        tiny_models.float_weight(expected, name).copy_(values)
+    assert_close(logits(model), logits(expected))
+
+
+@pytest.mark.parametrize("file_type", ["q4_k", "q5_k", "q6_k"])
+def test_k_quants_of_qwen35_lose_nothing_as_their_heads_change_places(tmp_path, file_type):
+    config = SHAPES["tiny"].config | _QWEN35_OF_WHOLE_BLOCKS
+    seeded.write_gguf(path := tmp_path / "m.gguf", config, file_type)
+    expected = logits(as_floats(path)).double()
+    model = woqgemm.from_pretrained(path, precision="exact")
+    assert reference.relative_error(logits(model), expected) < 1e-5
+    assert_survives_saving(woqgemm.from_pretrained(path), tmp_path / "saved")
 
 
 @pytest.fixture(scope="module")
@@ -94,11 +130,8 @@ def test_llama_cpp_gives_the_same_logits(converted, name):
 def test_a_quantized_file_is_its_floats_and_is_saved(converted, tmp_path, name):
     """Quantized tensors are split and reordered as bytes, which floats need not be."""
     path = converted[0] / f"{name}.q8_0.gguf"
-    reader = gguf.GGUFReader(path)
-    floats = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in reader.tensors}
-    gguf_writer.rewrite(path, tmp_path / "floats.gguf", tensors=floats)
     model = woqgemm.from_pretrained(path, precision="exact")
-    expected = logits(in_float(tmp_path / "floats.gguf"))
+    expected = logits(as_floats(path))
     assert reference.relative_error(logits(model), expected.double()) < 1e-4
     assert_survives_saving(woqgemm.from_pretrained(path), tmp_path / "saved")
 

@@ -133,10 +133,10 @@ def write_gguf(
         is_embedding = name == "token_embd.weight"
         deviation = _embedding_deviation(layout.model) if is_embedding else shape[-1] ** -0.5
         # Blocks share their bytes, but no two matrices of one block do.
-        if (key := (type_name, shape, name.split(".")[-2])) not in data:
+        if (alike := (type_name, shape, name.split(".")[-2])) not in data:
             rows = _rows(type_name, shape[-1], deviation, random)
-            data[key] = rows[random.integers(_DISTINCT_ROWS, size=shape[:-1])]
-        writer.add_tensor(name, data[key], raw_dtype=gguf.GGMLQuantizationType[type_name.upper()])
+            data[alike] = rows[random.integers(_DISTINCT_ROWS, size=shape[:-1])]
+        writer.add_tensor(name, data[alike], raw_dtype=gguf.GGMLQuantizationType[type_name.upper()])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

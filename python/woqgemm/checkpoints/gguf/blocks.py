@@ -47,7 +47,7 @@ def decode_in_order(
     """A matrix whose rows are cut into `len(runs)` equal runs of columns, taken in that order."""
 
     def in_order(values: Tensor) -> Tensor:
-        return values.unflatten(1, (len(runs), -1))[:, runs].flatten(1)
+        return values.reshape(len(values), len(runs), -1)[:, runs].flatten(1)
 
     size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     k = data.shape[1] // block_bytes * size

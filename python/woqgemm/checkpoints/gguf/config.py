@@ -42,7 +42,7 @@ def build_config(metadata: dict[str, Any], tensors: Mapping[str, StoredTensor]) 
     row = architecture_of(own)
     if "token_embd.weight" not in tensors:
         raise ValueError("token_embd.weight is missing from the checkpoint")
-    config = _sizes(own, row) | {
+    config: Config = _sizes(own, row) | {
         "model_type": row.model_type,
         "dtype": "float32",  # that of the norms, and of llama.cpp's activations
         "vocab_size": tensors["token_embd.weight"].shape[0],

@@ -47,7 +47,6 @@ class Layout:
         known = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
         self._table = gguf.get_tensor_name_map(known[row.name], 1)
         self.places: dict[str, Place] = {}
-        self.float_experts: dict[str, tuple[int, ...]] = {}
         for name, tensor in self.model.state_dict().items():
             if ".experts." in name:
                 self._add_experts(name, tensor)
@@ -87,8 +86,6 @@ class Layout:
             elif leaf == f"{experts.stacked_name(projection)}_bias":
                 shape = (len(stacked), stacked.shape[1] // (1 if projection == "down_proj" else 2))
                 self.places[f"{stem}.bias"] = Place(f"{path}.{projection}.bias", shape, shape)
-        if not experts.is_supported(module):
-            self.float_experts[name] = tuple(stacked.shape)
 
     def _arranged(self, place: Place) -> Place:
         if ".linear_attn." in place.name:

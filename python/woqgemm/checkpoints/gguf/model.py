@@ -65,7 +65,6 @@ def read_gguf(source: Source, file: str) -> Checkpoint:
     for name, weight in weights.items():
         entries |= _entries(layout.places[name], weight)
     _interleave_expert_biases(entries)
-    _stack_float_experts(entries, layout)
     return Checkpoint(config, entries)
 
 
@@ -221,30 +220,3 @@ def _interleave_expert_biases(entries: dict[str, Entry]) -> None:
         shape = (gate.shape[0], 2 * gate.shape[1])
         entries[f"{module}.gate_up_proj_bias"] = Entry(shape, gate.dtype, both)
         entries[f"{module}.down_proj_bias"] = down
-
-
-def _stack_float_experts(entries: dict[str, Entry], layout: Layout) -> None:
-    """Experts whose gate the kernels lack stay transformers' own, which hold floats."""
-
-    def stack(parts: list[Entry], shape: tuple[int, ...]) -> Tensor:
-        stacked = torch.empty((len(parts), *parts[0].shape), dtype=torch.float32, device="cpu")
-        for values, part in zip(stacked, parts, strict=True):
-            values.copy_(part.read_tensor())
-        return stacked.view(shape)
-
-    widened = 0
-    for name, shape in layout.float_experts.items():
-        module, _, leaf = name.rpartition(".")
-        projections = ("down_proj",) if leaf == "down_proj" else ("gate_proj", "up_proj")
-        keys = [f"{module}.{i}.{part}.weight" for i in range(shape[0]) for part in projections]
-        if missing := [key for key in keys if key not in entries]:
-            raise ValueError(f"{missing[0]} is missing from the checkpoint")
-        parts = [entries.pop(key) for key in keys]
-        widened += math.prod(shape) * parts[0].quantized
-        entries[name] = Entry(shape, torch.float32, functools.partial(stack, parts, shape))
-    if widened:
-        warnings.warn(
-            f"the experts of {layout.row.model_type} have no kernel, so they are held as floats: "
-            f"{widened * 4 / 1e9:.1f} GB in float32, and half of that with dtype=torch.bfloat16",
-            stacklevel=2,
-        )
