@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 CPP = ["include", "base", "plan", "host", "weight", "runtime", "decoder", "torch"]
 PYTHON = [
     *("codegen", "core", "blocks", "ops", "weights", "linear", "quantization", "measuring"),
-    *("tuning", "inductor", "models", "checkpoints", "integrations", "bench", "cli"),
+    *("tuning", "inductor", "models", "checkpoints", "integrations", "serving", "bench", "cli"),
 ]
 
 

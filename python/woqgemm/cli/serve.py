@@ -1,18 +1,19 @@
-"""Serve a model over OpenAI's HTTP protocol, with streaming and continuous batching.
+"""Serve a model over OpenAI's HTTP protocol, to several clients at once.
 
-It has no authentication and no TLS: put a proxy in front before you give it another --host.
+It has no TLS: put a proxy in front before you give it another --host.
 """
 
 import argparse
-import asyncio
+import inspect
+import os
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, closing
 from typing import Any
 
-from woqgemm.cli._checkpoint_options import plain_notices
+from woqgemm.cli import _answering
+from woqgemm.cli._checkpoint_options import plain_notices, quantization_options
 from woqgemm.cli._model_options import add_model_arguments, context_of, load, require_counts
+from woqgemm.core.names import DTYPES
 
 _CONTEXT = 4096
 
@@ -30,17 +31,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"tokens of a prompt and its answer (default: {_CONTEXT}, or the model's if less)",
     )
+    _answering.add_draft_argument(parser)
+    parser.add_argument(
+        "--api-key", metavar="KEY", help="that clients must send (default: $WOQGEMM_API_KEY)"
+    )
+    parser.add_argument(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a further name for the Host and Origin headers, such as a proxy's; may be repeated",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     require_counts(args, "threads", "slots", "context")
     if not 0 <= args.port <= 65535:
         raise ValueError(f"--port is {args.port}; it must be from 0 to 65535")
+    key = os.environ.get("WOQGEMM_API_KEY") if args.api_key is None else args.api_key
+    if key is not None and not key.strip():
+        raise ValueError("--api-key or WOQGEMM_API_KEY is empty; give a key, or leave it out")
     try:
-        import uvicorn
-
-        from woqgemm.integrations.serving.app import Server
-        from woqgemm.integrations.serving.batching import Batcher
+        from woqgemm.serving.access import Access
+        from woqgemm.serving.app import Server, listening
     except ImportError as error:
         raise ImportError(f"{error}; install woqgemm with its [serve] extra") from None
 
@@ -48,38 +61,74 @@ def run(args: argparse.Namespace) -> int:
     family = socket.AF_INET6 if ipv6 else socket.AF_INET
     with socket.create_server((args.host, args.port), family=family) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token is a small write
-        # OpenMP keeps a team for each thread that has used it, and stops spinning between regions
-        # once the teams outnumber the CPUs. So the model loads on a thread that then ends.
-        with plain_notices(), ThreadPoolExecutor(1) as loader:
-            model, tokenizer = loader.submit(load, args).result()
-        if model.config.is_encoder_decoder:
-            raise ValueError(f"{args.model} has an encoder; only decoders can be served")
-        most = context_of(model)
-        if args.context and most and args.context > most:
-            raise ValueError(f"--context is {args.context}; the model takes {most}")
-        context = args.context or min(most or _CONTEXT, _CONTEXT)
-        with closing(Batcher(model, args.slots, context)) as batcher:
-            app = Server(args.model, model, tokenizer, batcher).app
-            config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
+        with plain_notices():
+            server = Server(args.model, _engine(args))
+        address, port = listener.getsockname()[:2]
+        with listening(Access(server.app, (args.host, address), args.allow_host, key), listener):
             host = f"[{args.host}]" if ipv6 else args.host
-
-            async def serve() -> None:
-                await _try_out(batcher, args.model)
-                address = f"http://{host}:{listener.getsockname()[1]}/v1"
-                print(f"Serving {args.model} at {address}", file=sys.stderr, flush=True)
-                await uvicorn.Server(config).serve([listener])
-
-            asyncio.run(serve())
+            print(f"Serving {args.model} at http://{host}:{port}/v1", file=sys.stderr, flush=True)
+            server.work()
     return 0
 
 
-async def _try_out(batcher: Any, name: str) -> None:
-    """A model that continuous batching cannot run is refused now, and not at its first request."""
-    from woqgemm.integrations.serving.sampling import Sampler
+def _scheduler(args: argparse.Namespace) -> Any:
+    from woqgemm.serving.answer import Request
+
+    model, tokenizer = load(args)
+    most = context_of(model)
+    if args.context and most and args.context > most:
+        raise ValueError(f"--context is {args.context}; the model takes {most}")
+    context = args.context or min(most or _CONTEXT, _CONTEXT)
+    scheduler = _answering.start(args, model, tokenizer, slots=args.slots, context=context)
+    try:  # a model that cannot answer is refused now, and not at its first request
+        scheduler.complete(Request([0], max_tokens=2))
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"{args.model} cannot be served: {error}") from error
+    if args.slots > 1 and not scheduler.can.batches:
+        print("woqgemm: note: this model's requests take turns, not one batch", file=sys.stderr)
+    return scheduler
+
+
+def _engine(args: argparse.Namespace) -> Any:
+    """A sentence-transformers folder or an encoder embeds, and any other model generates."""
+    import transformers
+
+    from woqgemm.checkpoints.config import parse_config
+    from woqgemm.checkpoints.source import Source
+
+    source = Source(args.model, args.revision)
+    if source.gguf_name is not None or (values := source.read_json("config.json")) is None:
+        return _scheduler(args)
+    config = parse_config(values)
+    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not decodes
+    if not is_encoder and source.find("modules.json") is None:
+        return _scheduler(args)
+    body = transformers.MODEL_MAPPING[type(config)]
+    # A checkpoint with another head may lack the pooler, which no embedding uses.
+    has_head = config.architectures not in (None, [body.__name__])
+    if has_head and "add_pooling_layer" in inspect.signature(body).parameters:
+        return _embedder(args, add_pooling_layer=False)
+    return _embedder(args)
+
+
+def _embedder(args: argparse.Namespace, **options: Any) -> Any:
+    import torch
+
+    import woqgemm
+    from woqgemm.serving.embeddings import Embedder
 
     try:
-        async with aclosing(batcher.tokens(Sampler([0], temperature=0), 2)) as tokens:
-            async for _ in tokens:
-                pass
-    except RuntimeError as error:
-        raise ValueError(f"{name} cannot be served; {error}") from None
+        from sentence_transformers import SentenceTransformer
+    except ImportError as error:
+        raise ImportError(f"{error}; install woqgemm with its [embeddings] extra") from None
+
+    if args.threads:
+        torch.set_num_threads(args.threads)
+    config = woqgemm.WoqConfig(args.format, precision=args.precision, **quantization_options(args))
+    options["quantization_config"] = config
+    options |= {"dtype": getattr(torch, DTYPES[args.dtype])} if args.dtype else {}
+    encoder = SentenceTransformer(
+        args.model, device="cpu", revision=args.revision, model_kwargs=options
+    )
+    return Embedder(encoder, args.slots, args.context)

@@ -1,3 +1,4 @@
+import io
 import os
 import re
 
@@ -32,13 +33,47 @@ def test_the_answer_is_the_models_own(folder, capsys, options, prompt):
     assert re.search(SPEED, err).groups() == (str(len(prompt)), "6")
 
 
-def test_the_generation_config_ends_the_answer(folder, capsys):
-    main(["generate", str(folder), "-n", "6"])
+@pytest.mark.parametrize("key", ["eos_token_id", "eos_token", "stop_strings", "max_new_tokens"])
+def test_the_models_own_settings_end_the_answer(folder, capsys, key):
+    main(["generate", str(folder), "-p", "w7", "-n", "12"])
     words = capsys.readouterr().out.split()
-    end = {"eos_token_id": int(words[2][1:])}
-    edit_json(folder / "generation_config.json", lambda config: config.update(end))
-    main(["generate", str(folder), "-n", "6"])
-    assert capsys.readouterr().out.split() == words[: words.index(words[2]) + 1]
+    end = next(word for word in words if word != words[0])
+    value = {"eos_token_id": int(end[1:]), "max_new_tokens": words.index(end)}.get(key, end)
+    name = "tokenizer_config.json" if key == "eos_token" else "generation_config.json"
+    edit_json(folder / name, lambda config: config.update({key: value}))
+    main(["generate", str(folder), "-p", "w7"])
+    assert capsys.readouterr().out.split() == words[: words.index(end)]
+
+
+def test_a_model_that_samples_gives_generates_tokens_with_any_draft(folder, capsys):
+    edit_json(folder / "generation_config.json", lambda c: c.update(do_sample=True, top_k=3))
+    model = woqgemm.from_pretrained(folder, precision="exact")
+    torch.manual_seed(5)
+    tokens = model.generate(torch.tensor([[3, 7, 4]]), max_new_tokens=30)[0, 3:]
+    for draft in ("none", "context", str(folder)):
+        options = ["-p", "w7", "-n", "30", "--seed=5", "--precision=exact", "--draft", draft]
+        assert main(["generate", str(folder), *options]) == 0
+        assert capsys.readouterr().out.split() == [f"w{token}" for token in tokens]
+
+
+def test_a_draft_model_must_have_the_same_tokens(folder, capsys):
+    gguf_writer.write(folder / "m.gguf", tiny_models.build(), "Q8_0")
+    assert main(["generate", str(folder), "--draft", str(folder / "m.gguf")]) == 2
+    assert "has other tokens than" in capsys.readouterr().err
+
+
+def test_a_chat_keeps_its_messages_and_its_cache(folder, capsys, monkeypatch):
+    template = "{% for m in messages %}w3 {{ m.content }} {% endfor %}"
+    tiny_models.save_tokenizer(folder, template + "{{ 'w3' if add_generation_prompt }}")
+    monkeypatch.setattr("sys.stdin", io.StringIO("w7\\\nw8\n\nw9\n/clear\nw7 w8\n/exit\nw5\n"))
+    assert main(["chat", str(folder), "--system=w6", "-n", "4", "--precision=exact"]) == 0
+    out, err = capsys.readouterr()
+    model = woqgemm.from_pretrained(folder, precision="exact")
+    first = model.generate(torch.tensor([[3, 6, 3, 7, 8, 3]]), max_new_tokens=4)[0].tolist()
+    second = model.generate(torch.tensor([[*first, 3, 9, 3]]), max_new_tokens=4)[0].tolist()
+    answers = [" ".join(f"w{token}" for token in tokens[-4:]) for tokens in (first, second, first)]
+    assert out.splitlines() == answers
+    assert "prompt: 13 tokens (9 cached)" in err
 
 
 def test_any_temperature_gives_an_answer_and_the_coldest_are_greedy(folder, capsys):
@@ -60,7 +95,7 @@ def test_a_gguf_file_brings_its_own_tokenizer(tmp_path, capsys):
     ("options", "message"),
     [
         (["--raw", "-p", ""], "the prompt has 0 tokens"),
-        (["--raw", "-p", "w5 " * 128], "the prompt has 128 tokens; the model takes 1 to 127"),
+        (["--raw", "-p", "w5 " * 128], "the prompt has 128 tokens; it must have 1 to 127"),
         (["-n", "0"], "--max-new-tokens is 0"),
         (["--temperature", "-1"], "--temperature is -1"),
         (["--temperature", "nan"], "--temperature is nan"),

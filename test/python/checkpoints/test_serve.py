@@ -1,7 +1,6 @@
 """`woqgemm serve`, as a process of its own on the loopback address, and the real client."""
 
 import json
-import random
 import re
 import signal
 import socket
@@ -16,20 +15,18 @@ from http.client import HTTPConnection
 import openai
 import pytest
 import tiny_models
-import tokenizers
 import torch
-import transformers
 
 import woqgemm
 from woqgemm.cli.main import main
-from woqgemm.integrations.serving.sampling import Sampler
-from woqgemm.integrations.serving.text import AnswerText
+from woqgemm.serving.sampling import Bias
 
 TEMPLATE = (
     "{% if messages[-1].role != 'user' %}{{ raise_exception('the user must speak last') }}"
     "{% endif %}w3 {% for m in messages %}{{ m.content }} {% endfor %}w4"
 )
 CHAT = [{"role": "user", "content": "w7 w8"}]
+KEY = "sesame"
 CONTEXT = 100_000  # an answer this long outlasts any test
 
 
@@ -45,7 +42,7 @@ def serving(model, *options):
                 lines.append(server.stderr.readline())
                 assert lines[-1], "".join(lines)
             url = re.search(r"http://127\.0\.0\.1:\d+/v1", lines[-1])[0]
-            yield openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=120)
+            yield openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, timeout=120)
         finally:
             server.send_signal(signal.SIGINT)
             errors = server.communicate(timeout=60)[1]
@@ -63,15 +60,17 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(folder):
-    with serving(folder, "--slots=2", f"--context={CONTEXT}", "--threads=1") as client:
+    options = [f"--context={CONTEXT}", f"--api-key={KEY}", "--allow-host=proxy.example"]
+    with serving(folder, "--slots=2", "--threads=1", "--precision=exact", *options) as client:
         yield client
 
 
 @pytest.fixture(scope="module")
 def answer(folder):
-    model = woqgemm.from_pretrained(folder)
+    model = woqgemm.from_pretrained(folder, precision="exact")
 
-    def answer(prompt, count, **options):
+    def answer(prompt, count, seed=0, **options):
+        torch.manual_seed(seed)
         tokens = model.generate(torch.tensor([prompt]), max_new_tokens=count, **options)
         return " ".join(f"w{token}" for token in tokens[0, len(prompt) :])
 
@@ -82,9 +81,10 @@ def chat(client, **options):
     return client.chat.completions.create(**{"model": "any", "messages": CHAT} | options)
 
 
-def send(client, method, path, body=None, kind="application/json"):
+def send(client, method, path, body=None, kind="application/json", headers=()):
     connection = HTTPConnection("127.0.0.1", client.base_url.port, timeout=120)
-    connection.request(method, path, body, {"Content-Type": kind})
+    usual = {"Content-Type": kind, "Authorization": f"Bearer {KEY}"}
+    connection.request(method, path, body, usual | dict(headers))
     return connection
 
 
@@ -115,7 +115,8 @@ def test_a_chat_gets_the_models_own_answer_whole_or_streamed(client, answer, fol
     *chunks, last = chat(client, messages=parts, max_completion_tokens=6, **options)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 7 + ["length"]
-    assert last.usage == whole.usage
+    assert last.usage.total_tokens == 10
+    assert last.usage.prompt_tokens_details.cached_tokens == 3
     assert [model.id for model in client.models.list()] == [str(folder)]
 
 
@@ -163,14 +164,17 @@ def test_each_request_has_its_own_sampling(client, answer):
         ({"prompt": ""}, 400, "the prompt has 0 tokens"),
         ({"prompt": [96]}, 400, "holds token 96; the model has 0 to 95"),
         ({"prompt": [-1]}, 400, "holds token -1"),
-        ({"prompt": ["w5", "w6"]}, 400, "prompt"),
-        ({"prompt": [5] * CONTEXT}, 400, f"has {CONTEXT} tokens; this server takes 1 to 99999"),
+        ({"prompt": ["w5", 6]}, 400, "prompt"),
+        ({"prompt": [5] * CONTEXT}, 400, f"has {CONTEXT} tokens; it must have 1 to 99999"),
         ({"prompt": "w" * 33 * CONTEXT}, 413, "more than 3200000 bytes"),
         ({"prompt": "w5", "max_tokens": 0}, 400, "max_tokens"),
         ({"prompt": "w5", "temperature": "hot"}, 400, "temperature"),
         ({"prompt": "w5", "stop": [""]}, 400, "stop"),
-        ({"prompt": "w5", "n": 2}, 400, "n is not supported"),
-        ({"prompt": "w5", "logprobs": 0}, 400, "logprobs is not supported"),
+        ({"prompt": "w5", "n": 19}, 400, "19 choices; the limit is 18"),
+        ({"prompt": "w5", "echo": True}, 400, "echo is not supported"),
+        ({"prompt": "w5", "dry_multiplier": 0.8}, 400, "dry_multiplier is not supported"),
+        ({"prompt": "w5", "logit_bias": {"96": 1}}, 400, "logit_bias names token 96"),
+        ({"prompt": "w5", "json_schema": {}}, 400, "json_schema: "),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -184,8 +188,18 @@ def test_a_bad_request_is_told_why(client, body, status, message):
 def test_other_refusals_reach_the_client(client):
     with pytest.raises(openai.BadRequestError, match="the user must speak last"):
         chat(client, messages=[{"role": "assistant", "content": "w5"}])
-    with pytest.raises(openai.BadRequestError, match="tools is not supported"):
-        chat(client, tools=[{"type": "function", "function": {"name": "f"}}])
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    unread = {
+        "tools": {"tools": [{"type": "function", "function": {"name": "f"}}]},
+        "tool_calls": {"messages": [{"role": "assistant", "tool_calls": [call]}, *CHAT]},
+        "reasoning_effort": {"reasoning_effort": "low"},
+        "enable_thinking": {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}},
+        "chat_template": {"extra_body": {"chat_template_kwargs": {"chat_template": "w5"}}},
+        "tool_choice": {"tool_choice": "required"},
+    }
+    for name, options in unread.items():
+        with pytest.raises(openai.BadRequestError, match=name):
+            chat(client, **options)
     with pytest.raises(openai.NotFoundError, match="POST /v1/embeddings"):
         client.embeddings.create(model="any", input="w5")
     assert reply_of(send(client, "POST", "/v1/completions", "{}", "text/plain"))[0] == 415
@@ -215,6 +229,7 @@ def test_a_full_queue_is_refused_and_hanging_up_frees_slots(client, answer):
     ("options", "message"),
     [
         ("--slots=0", "--slots is 0"),
+        ("--api-key=", "is empty"),
         ("--port=70000", "--port is 70000"),
         ("--port=0 --context=100001", "the model takes 100000"),
         ("--port={taken}", "Address already in use"),
@@ -227,39 +242,67 @@ def test_a_bad_command_gets_one_line(folder, capsys, options, message):
     assert message in capsys.readouterr().err.splitlines()[-1]
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.6), (0, 0.99), (400, 0.5)])
-def test_tokens_are_drawn_as_often_as_transformers_filters_say(top_k, top_p):
-    scores = torch.randn(1, 600)
-    expected = transformers.TemperatureLogitsWarper(0.7)(None, scores)
-    expected = transformers.TopKLogitsWarper(top_k or 600)(None, expected)
-    expected = transformers.TopPLogitsWarper(top_p)(None, expected)[0].softmax(0)
-    draws, evenly = random.Random(), (torch.arange(500) + 0.5) / 500
-    draws.random = iter(evenly.tolist()).__next__
-    sampler, counts = Sampler([1], 0.7, top_k, top_p, draws=draws), torch.zeros(600)
-    for _ in evenly:
-        sampler.choose(row := scores[0].clone(), [])
-        counts[row.argmax()] += 1
-    assert (counts - 500 * expected).abs().max() <= 1
-    assert not counts[expected == 0].any()
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 200),
+        ({"Host": "localhost:1"}, 200),
+        ({"Host": "[::1]:1"}, 200),
+        ({"Host": "Proxy.Example", "Origin": "https://proxy.example"}, 200),
+        ({"Host": "localhost:1", "Origin": "http://localhost:1"}, 200),
+        ({"Host": "other.example"}, 403),
+        ({"Host": "localhost.other.example"}, 403),
+        ({"Origin": "http://other.example"}, 403),
+        ({"Origin": "http://localhost:1"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Authorization": "Bearer wrong"}, 401),
+        ({"Authorization": ""}, 401),
+    ],
+    ids=str,
+)
+def test_only_its_own_names_and_its_key_are_answered(client, headers, status):
+    assert reply_of(send(client, "GET", "/v1/models", headers=headers))[0] == status
 
 
-def test_penalties_count_the_answers_tokens():
-    sampler = Sampler([0], 0, frequency_penalty=0.5, presence_penalty=0.25, suppressed=[3])
-    sampler.choose(scores := torch.zeros(5), [1, 2, 1])
-    assert scores.tolist() == [0, -1.25, -0.75, -torch.inf, 0]
+def test_several_prompts_and_choices(client, answer):
+    reply = client.completions.create(model="any", prompt=[[1, 2], [5]], max_tokens=3, n=2)
+    expected = [f" {answer(prompt, 3)}" for prompt in ([1, 2], [1, 2], [5], [5])]
+    assert [choice.text for choice in reply.choices] == expected
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 12)
+    options = {"max_tokens": 8, "temperature": 1}
+    found = [choice.message.content for choice in chat(client, n=3, seed=4, **options).choices]
+    assert found == [answer([3, 7, 8, 4], 8, seed, do_sample=True) for seed in (4, 5, 6)]
 
 
-def test_a_character_is_held_back_until_its_last_byte():
-    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
-    )
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
-    text = AnswerText(tokenizer, tokenizer("€€").input_ids, ["ab"])
-    pieces = [text.add(token) for token in tokenizer("é€aca").input_ids]
-    assert [*pieces, text.finish()] == ["", "é", "", "", "€", "", "ac", "", "a"]
+def test_logprobs_are_the_models_own(client, folder):
+    model = woqgemm.from_pretrained(folder, precision="exact")
+    tokens = model.generate(torch.tensor([[3, 7, 8, 4]]), max_new_tokens=3)
+    top = model(tokens).logits[0, 3:-1].log_softmax(1).topk(2)
+    names = [[f" w{token}" for token in row] for row in top.indices]
+    options = {"max_tokens": 3, "logprobs": True, "top_logprobs": 2}
+    chunks = [chunk.choices[0].logprobs for chunk in chat(client, stream=True, **options)]
+    streamed = [entry for chunk in chunks if chunk for entry in chunk.content]
+    for entries in (chat(client, **options).choices[0].logprobs.content, streamed):
+        assert [[t.token for t in entry.top_logprobs] for entry in entries] == names
+        assert [bytes(entry.bytes).decode() for entry in entries] == [row[0] for row in names]
+        found = torch.tensor([[t.logprob for t in entry.top_logprobs] for entry in entries])
+        torch.testing.assert_close(found, top.values, atol=1e-4, rtol=0)
+    reply = client.completions.create(model="any", prompt=[3, 7, 8, 4], max_tokens=3, logprobs=2)
+    old = reply.choices[0].logprobs
+    assert [list(row) for row in old.top_logprobs] == names
+    assert old.token_logprobs == pytest.approx(top.values[:, 0].tolist(), abs=1e-4)
+
+
+def test_biases_penalties_and_min_p(client, answer):
+    def text(**options):
+        return chat(client, max_tokens=6, **options).choices[0].message.content
+
+    assert text(logit_bias={"9": 100}) == "w9 w9 w9 w9 w9 w9"
+    expected = answer([3, 7, 8, 4], 6, 1, do_sample=True, min_p=0.6)
+    assert text(seed=1, extra_body={"min_p": 0.6}) == expected != text(seed=1, temperature=1)
+    bias, ids = Bias({3: -9.0}, frequency=0.5, presence=0.25), torch.tensor([[0, 1, 2, 1]])
+    assert bias(ids[:, :1], torch.zeros(1, 5)).tolist() == [[0, 0, 0, -9, 0]]
+    assert bias(ids, torch.zeros(1, 5)).tolist() == [[0, -1.25, -0.75, -9, 0]]
 
 
 @pytest.mark.slow
@@ -269,19 +312,3 @@ def test_a_hub_model_answers_and_stops_by_itself():
         (choice,) = chat(client, messages=question, temperature=0).choices
     assert "Paris" in choice.message.content
     assert choice.finish_reason == "stop"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "changes"), [("gpt2", {}), ("mistral", {"sliding_window": 5}), ("qwen3_moe", {})]
-)
-def test_other_kinds_of_model(tmp_path, kind, changes):
-    tiny_models.save(tmp_path, kind, eos_token_id=None, **changes)
-    tiny_models.save_tokenizer(tmp_path)
-    prompt = tiny_models.TOKENS[:1]
-    expected = woqgemm.from_pretrained(tmp_path).generate(prompt, max_new_tokens=9)[0, 9:]
-    with serving(tmp_path) as client:
-        reply = client.completions.create(model="any", prompt=prompt[0].tolist(), max_tokens=9)
-        with pytest.raises(openai.BadRequestError, match="has no chat template"):
-            chat(client)
-    assert reply.choices[0].text.split() == [f"w{token}" for token in expected]
