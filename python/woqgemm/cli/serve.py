@@ -85,7 +85,10 @@ def _scheduler(args: argparse.Namespace) -> Any:
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"{args.model} cannot be served: {error}") from error
     if args.slots > 1 and not scheduler.can.batches:
-        print("woqgemm: note: this model's requests take turns, not one batch", file=sys.stderr)
+        how = "take turns step by step" if scheduler.slots > 1 else "run one at a time"
+        print(
+            f"woqgemm: note: this model's requests cannot be batched; they {how}", file=sys.stderr
+        )
     return scheduler
 
 
@@ -95,14 +98,13 @@ def _engine(args: argparse.Namespace) -> Any:
 
     from woqgemm.checkpoints.config import parse_config
     from woqgemm.checkpoints.source import Source
+    from woqgemm.serving.abilities import is_encoder
 
     source = Source(args.model, args.revision)
     if source.gguf_name is not None or (values := source.read_json("config.json")) is None:
         return _scheduler(args)
     config = parse_config(values)
-    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
-    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not decodes
-    if not is_encoder and source.find("modules.json") is None:
+    if not is_encoder(config) and source.find("modules.json") is None:
         return _scheduler(args)
     body = transformers.MODEL_MAPPING[type(config)]
     # A checkpoint with another head may lack the pooler, which no embedding uses.

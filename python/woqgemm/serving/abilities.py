@@ -8,14 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from woqgemm.serving import caches
 from woqgemm.serving.reader import Batch, Reader, prepare
 
-# Of the change that another context makes to the logits. Rounding is up to 0.05 of it, with 8-bit
-# activations; a lost state or a wrong position is near 1.
-_TOLERANCE = 0.15
+# Errors are shares of the change that another context makes to the logits. One may be a few times
+# that of rounding, which is measured, but can come out as 0 by chance.
+_LEAST_TOLERANCE = {torch.float32: 0.02, torch.float16: 0.04, torch.bfloat16: 0.08}
+_MOST_TOLERANCE = 0.25
 
 
 def _trial(test: Callable[["Abilities"], bool]) -> "functools.cached_property[bool]":
@@ -32,9 +34,16 @@ def _trial(test: Callable[["Abilities"], bool]) -> "functools.cached_property[bo
     return functools.cached_property(run)
 
 
-def _is_close(found: Tensor, expected: Tensor, other: Tensor) -> bool:
-    found, expected, other = (t.float().log_softmax(-1) for t in (found, expected, other))
-    return bool((found - expected).std() < _TOLERANCE * (other - expected).std())
+def _distance(first: Tensor, second: Tensor) -> float:
+    """Over the last positions that both have; some models give only one."""
+    count = min(len(first), len(second))
+    first, second = (logits[-count:].float().log_softmax(-1) for logits in (first, second))
+    return float((first - second).std())
+
+
+def is_encoder(config: Any) -> bool:
+    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    return type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not decodes
 
 
 def _steady_length(config: Any) -> float:
@@ -62,31 +71,69 @@ class Abilities:
             reader.read(count)
         return reader
 
+    def _steps(self, *, interrupted: bool = False) -> Tensor:
+        """The logits of four tokens after four others, as `generate` decodes them."""
+        reader, logits = self._reader(self._tokens[:4]), []
+        reader.read(len(reader.tokens))
+        if interrupted:
+            self._elsewhere()
+        for token in self._tokens[4:8]:
+            reader.tokens.append(token)
+            logits.append(reader.read(1))
+        return torch.cat(logits)
+
+    def _elsewhere(self) -> Tensor:
+        """Their logits after another four."""
+        reader = self._reader(self._tokens[8:])
+        reader.tokens += self._tokens[4:8]
+        return reader.read(len(reader.tokens), keep=4)
+
     @functools.cached_property
-    def _whole(self) -> tuple[Tensor, Tensor]:
-        """The logits of four tokens after four others, and after none."""
-        after = self._reader(self._tokens[:8]).read(8, keep=4)
-        return after, self._reader(self._tokens[4:8]).read(4, keep=4)
+    def _expected(self) -> tuple[Tensor, float]:
+        """`_steps`, and how far from them rounding may lead."""
+        steps, reader = self._steps(), self._reader(self._tokens[:4])
+        reader.tokens += self._tokens[4:8]
+        rounding = _distance(steps, reader.read(len(reader.tokens), keep=4))
+        context = _distance(steps, self._elsewhere())
+        least = _LEAST_TOLERANCE[self._model.dtype] * context
+        return steps, min(max(4 * rounding, least), _MOST_TOLERANCE * context)
+
+    def _is_right(self, found: Tensor, count: int = 4) -> bool:
+        steps, tolerance = self._expected
+        return _distance(found, steps[:count]) <= tolerance
+
+    @_trial
+    def interleaves(self) -> bool:
+        """All of a sequence's state is in its cache, and none in the model."""
+        return self.chunks or self._is_right(self._steps(interrupted=True))
 
     @_trial
     def chunks(self) -> bool:
         """Several tokens can be added to a cache. A prompt that is read both ways cannot be cut."""
-        if self._model.config.is_encoder_decoder:
+        config = self._model.config
+        if config.is_encoder_decoder or is_encoder(config):
             return False
         reader = self._reader(self._tokens[:8], 4)
-        return caches.is_dynamic(reader.cache) and _is_close(reader.read(4, keep=4), *self._whole)
+        self._elsewhere()
+        return caches.is_dynamic(reader.cache) and self._is_right(reader.read(4, keep=4))
 
     @_trial
     def drafts(self) -> bool:
         """Tokens can be taken back."""
-        if not self.chunks:
+        model, reader = self._model, self._reader(self._tokens[:5])
+        if not caches.has_rows(reader.cache) or is_encoder(model.config):
             return False
-        reader = self._reader(self._tokens[:5], 4)
-        if caches.has_recurrent_state(reader.cache) or not caches.has_rows(reader.cache):
+        # A trial would delay every command's first token by a dozen steps. These are the models
+        # that transformers' own assisted generation takes.
+        if caches.has_only_keys(reader.cache) and model.is_backend_compatible():
+            return not model._is_stateful
+        reader.read(4)
+        if caches.has_recurrent_state(reader.cache):
             return False
         reader.try_out(self._tokens[9:])
         reader.settle(4)
-        return _is_close(reader.try_out(self._tokens[5:8]), *self._whole)
+        found = reader.try_out(self._tokens[5:8])
+        return len(found) == 4 and self.chunks and self._is_right(found)
 
     @_trial
     def batches(self) -> bool:
@@ -98,8 +145,7 @@ class Abilities:
         if not caches.has_rows(readers[0].cache) or _counts_padding(readers[0]):
             return False
         (batch := Batch()).regroup(readers)
-        short, long = batch.step().values()
-        return _is_close(short, self._whole[0][0], long)
+        return self._is_right(batch.step()[readers[0]][None], count=1)
 
 
 def _counts_padding(reader: Reader) -> bool:

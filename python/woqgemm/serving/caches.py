@@ -40,6 +40,10 @@ def has_rows(cache: Any) -> bool:
     return is_dynamic(cache) and all(_kind(x) in _MOVABLE or _is_empty(x) for x in cache.layers)
 
 
+def has_only_keys(cache: Any) -> bool:
+    return not any(isinstance(layer, hf.LinearAttentionCacheLayerMixin) for layer in cache.layers)
+
+
 def has_recurrent_state(cache: Any) -> bool:
     return any(
         any(getattr(x, "is_recurrent_states_initialized", {}).values()) for x in cache.layers

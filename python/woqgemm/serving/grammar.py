@@ -125,9 +125,9 @@ class _Rules:
     def call(self, form: Form, function: dict[str, Any]) -> str:
         assert form.call is not None
         start, end = self.literal(form.call[0].replace("NAME", function["name"])), form.call[1]
-        schema = {"type": "object"} | (
-            function.get("parameters") or {"additionalProperties": False}
-        )
+        schema = {"type": "object"} | (function.get("parameters") or {"properties": {}})
+        if "properties" in schema:  # a function takes no argument that it does not name
+            schema = {"additionalProperties": False} | schema
         if form.arguments == "json":
             return f"{start} {self.json(schema)} {self.literal(end)}"
         if form.arguments == "xml":

@@ -8,6 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from woqgemm.serving.llama_samplers import with_llama_samplers
+
 # Beyond these, dividing fp32 scores by a temperature overflows, and changes no token's chance.
 _COLDEST, _HOTTEST = 1e-5, 1e30
 
@@ -68,6 +70,7 @@ class Sampler:
             self._generator.seed()
         else:
             self._generator.manual_seed(seed % 2**63)
+        processors = with_llama_samplers(list(processors), config, self._generator)
         self._processors = [_AmongTheRest(p) if isinstance(p, _FILTERS) else p for p in processors]
 
     def choose(self, ids: Tensor, logits: Tensor) -> int:

@@ -38,10 +38,11 @@ class Scheduler:
         remembers: bool = True,
     ) -> None:
         self.model, self.tokenizer = model, tokenizer
-        self.slots, self.context = slots, context or math.inf
+        self.can = Abilities(model)
+        self.slots = slots if slots > 1 and self.can.interleaves else 1
+        self.context = context or math.inf
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: list[Answer] = []
-        self.can = Abilities(model)
         self._special = special_tokens(tokenizer)
         self._batch = Batch()
         self._prefixes = Prefixes(slots if remembers else 0, self.can.steady_length)

@@ -270,12 +270,27 @@ def test_a_draft_model_saves_steps_if_it_is_right_and_is_dropped_if_not(kind, to
     assert counts[1][1] < 95
 
 
+@pytest.mark.parametrize(
+    ("kind", "changes", "slots"),
+    [
+        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}, 3),
+        ("recurrent_gemma", {"num_hidden_layers": 3, "lru_width": 64}, 1),
+    ],
+)
+def test_a_model_that_loses_or_hides_its_state_gets_no_short_cut(kind, changes, slots, tokenizer):
+    scheduler = Scheduler(model := build(kind, **changes), tokenizer, slots=3)
+    assert_a_crowd_gets_generates_tokens(model, scheduler)
+    assert scheduler.slots >= slots
+
+
 def test_a_model_with_an_encoder_takes_turns(tokenizer):
     model = woqgemm.quantize_model(
         tiny_models.build("t5", decoder_start_token_id=0), precision="exact"
     )
     model.generation_config.eos_token_id = None
-    assert_a_crowd_gets_generates_tokens(model, Scheduler(model, tokenizer, slots=3))
+    scheduler = Scheduler(model, tokenizer, slots=3)
+    assert_a_crowd_gets_generates_tokens(model, scheduler)
+    assert scheduler.slots == 3
 
 
 @pytest.mark.slow

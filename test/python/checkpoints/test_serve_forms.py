@@ -10,7 +10,9 @@ import socket
 import threading
 from contextlib import contextmanager
 from typing import Literal
+from unittest import mock
 
+import llama_oracle
 import openai
 import pydantic
 import pytest
@@ -31,6 +33,7 @@ from woqgemm.serving.text import AnswerText
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|other|>", "<|start|>", "<|channel|>", "<|message|>"]
 SPECIAL += ["<|constrain|>", "<|end|>", "<|return|>", "<|call|>"]
 SPECIAL += ["<|start_header_id|>", "<|end_header_id|>"]
+SPECIAL += ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|turn>"]
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 
 
@@ -75,6 +78,7 @@ CALLS = {
     "gpt-oss": "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary "
     f"to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}<|call|>",
     "llama3": f'{{"name": "weather", "parameters": {ARGUMENTS}}}<|im_end|>',
+    "gemma4": '<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:2}<tool_call|><|im_end|>',
 }
 ANSWERS = {
     "qwen3": "<think>\nSo.\n</think>\n\nTEXT<|im_end|>",
@@ -82,6 +86,7 @@ ANSWERS = {
     "gpt-oss": "<|channel|>analysis<|message|>So.<|end|><|start|>assistant<|channel|>final"
     "<|message|>TEXT<|return|>",
     "llama3": "TEXT<|im_end|>",
+    "gemma4": "TEXT<|im_end|>",
 }
 USER = [{"role": "user", "content": "Rain?"}]
 
@@ -93,7 +98,11 @@ class Weather(pydantic.BaseModel):
 
 TOOL = {
     "type": "function",
-    "function": {"name": "weather", "parameters": Weather.model_json_schema()},
+    "function": {
+        "name": "weather",
+        "description": "Forecasts.",
+        "parameters": Weather.model_json_schema(),
+    },
 }
 OTHER = {"type": "function", "function": {"name": "time"}}
 
@@ -129,9 +138,10 @@ class Puppet:
     def __init__(self):
         self.tokenizer = byte_tokenizer()
         ends = self.tokenizer.convert_tokens_to_ids(["<|return|>", "<|call|>"])
-        sizes = {"vocab_size": 288, "num_hidden_layers": 1, "max_position_embeddings": 2048}
+        sizes = {"vocab_size": 288, "num_hidden_layers": 1, "max_position_embeddings": 4096}
         self.model = woqgemm.quantize_model(tiny_models.build(eos_token_id=ends, **sizes))
-        self.scheduler = Scheduler(self.model, self.tokenizer, slots=2, context=2048)
+        self.scheduler = Scheduler(self.model, self.tokenizer, slots=2, context=4096)
+        self.model.generate = mock.Mock(wraps=self.model.generate)
 
     def will_say(self, text, form="qwen3", after=None):
         self.tokenizer.chat_template = TEMPLATES[form]
@@ -153,7 +163,7 @@ class Puppet:
         return whole
 
     def last_prompt(self):
-        return self.tokenizer.decode([*self.scheduler._prefixes._kept][-1].tokens)
+        return self.tokenizer.decode(self.model.generate.call_args.args[0][0])
 
 
 def summary(choice):
@@ -183,6 +193,33 @@ def test_a_tool_is_called_and_its_result_is_read_in_the_next_turn(puppet, form):
     assert "Oslo" in puppet.last_prompt().partition("Rain?")[2].partition("wet")[0]
     third = puppet.chat(messages=[*USER, second.message.model_dump(), *USER])
     assert summary(third) == summary(second)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("form", "name"),
+    [
+        ("qwen3", "Qwen-Qwen3-0.6B"),
+        ("qwen3.5", "Qwen3.5-4B"),
+        ("gpt-oss", "openai-gpt-oss-120b"),
+        ("llama3", "meta-llama-Llama-3.2-3B-Instruct"),
+        ("gemma4", "google-gemma-4-31B-it"),
+    ],
+)
+def test_the_models_real_templates(puppet, monkeypatch, form, name):
+    if not (path := llama_oracle.SOURCE / f"models/templates/{name}.jinja").exists():
+        pytest.skip("llama.cpp's source is not here: run `make peers`")
+    monkeypatch.setitem(TEMPLATES, form, path.read_text())
+    puppet.will_say(CALLS[form], form)
+    first = puppet.chat(tools=[TOOL], tool_choice="required", parallel_tool_calls=False)
+    assert summary(first)[1:] == (None, [("weather", json.loads(ARGUMENTS))], "tool_calls")
+    result = {"role": "tool", "tool_call_id": first.message.tool_calls[0].id, "content": "wet"}
+    messages = [*USER, first.message, result]
+    puppet.chat(messages=messages, tools=[TOOL], max_tokens=1)
+    assert "Oslo" in puppet.last_prompt().partition("Rain?")[2].partition("wet")[0]
+    puppet.will_say(ANSWERS[form].replace("TEXT", "Yes."), form)
+    answer = puppet.chat().message
+    assert puppet.chat(messages=[*USER, answer, *USER]).message.content == answer.content == "Yes."
 
 
 def test_several_calls_or_one_or_none(puppet):
