@@ -15,7 +15,7 @@ if(NOT "gomp" IN_LIST OpenMP_CXX_LIB_NAMES)
                   "compete for the cores. Build the operators with GCC.")
 endif()
 
-add_library(woqgemm_ops MODULE arguments.cpp experts.cpp operators.cpp tuner.cpp)
+add_library(woqgemm_ops MODULE arguments.cpp experts.cpp operators.cpp placement.cpp tuner.cpp)
 target_sources(woqgemm_ops PRIVATE attention.cpp decoder.cpp)
 target_include_directories(woqgemm_ops SYSTEM PRIVATE "${torch_dir}/include")
 target_compile_definitions(woqgemm_ops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

@@ -1,5 +1,5 @@
-// Multiplies by one layer of a folder that `woqgemm quantize` wrote. It reads rows of x from
-// standard input, and prints rows of y:
+// Multiplies by one layer of a folder that `woqgemm quantize` wrote or exported. It reads rows of x
+// from standard input, and prints rows of y:
 //   layer FOLDER model.layers.0.mlp.up_proj < x.txt
 #include <woq/linear.h>
 
@@ -130,7 +130,8 @@ void multiply(const std::filesystem::path& folder, const std::string& layer) {
   const bool is_packed = config.at("quant_method") == "woqgemm";
   require(!is_packed || config.at("version") == 1, "the checkpoint's version is not 1");
   const auto found = tensors.find(is_packed ? "weight" : "weight_packed");
-  require(found != tensors.end(), folder.string() + " has no quantized layer " + layer);
+  require(found != tensors.end() && (!is_packed || found->second.dtype == DType::kUInt8),
+          folder.string() + " has no quantized layer " + layer);
   const woq::PackedWeight weight =
       is_packed ? woq::PackedWeight::view(found->second.bytes.data(), found->second.bytes.size())
                 : pack_compressed(tensors, config.at("config_groups").at("group_0").at("weights"));

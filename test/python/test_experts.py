@@ -117,6 +117,12 @@ def test_state_dict_holds_plain_codes():
     assert_close(module(*call), expected(*call))
 
 
+def test_its_buffer_has_each_weights_bytes_from_the_start_of_a_cache_line():
+    weights = [woqgemm.quantize(torch.randn(n, 48), "int4").pack() for n in (3, 40, 17)]
+    for weight, (_, held) in zip(weights, WoqExperts(weights).weights(), strict=True):
+        assert torch.equal(held.data, weight.data) and held.data.data_ptr() % 64 == 0
+
+
 def test_it_traces_as_one_graph_for_any_number_of_tokens():
     module, _ = random_experts(clamp=CLAMP)
     compiled = torch.compile(module, backend="aot_eager", fullgraph=True, dynamic=True)

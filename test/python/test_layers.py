@@ -9,8 +9,9 @@ ROOT = Path(__file__).parents[2]
 # Each may use those before it.
 CPP = ["include", "base", "plan", "host", "weight", "runtime", "decoder", "torch"]
 PYTHON = [
-    *("codegen", "core", "blocks", "ops", "weights", "linear", "quantization", "measuring"),
-    *("tuning", "inductor", "models", "checkpoints", "integrations", "serving", "bench", "cli"),
+    *("migrations", "codegen", "core", "blocks", "ops", "weights", "linear", "quantization"),
+    *("measuring", "tuning", "inductor", "models", "checkpoints", "hf", "integrations"),
+    *("serving", "bench", "cli"),
 ]
 
 

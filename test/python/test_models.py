@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import reference
+import safetensors.torch
 import torch
 from reference import FORMATS, assert_linear_close
 from torch import nn
@@ -13,6 +14,8 @@ from weights import KINDS, from_codes, random_weight
 
 import woqgemm
 from woqgemm import WoqLinear, quantize_model
+from woqgemm.codegen import FORMATS as EVERY_FORMAT
+from woqgemm.models.experts import WoqExperts
 
 
 def quantized_names(model):
@@ -24,7 +27,9 @@ def test_a_state_dict_holds_plain_tensors_and_loads(kind):
     weight = random_weight(kind, 9, 171)
     source = WoqLinear(weight, torch.randn(9))
     state = source.state_dict()
-    assert set(state) == {"bias"} | {k for k, t in vars(weight).items() if torch.is_tensor(t)}
+    assert set(state) == {"bias", "format"} | {
+        k for k, t in vars(weight).items() if torch.is_tensor(t)
+    }
     assert state["codes"].shape == weight.codes.shape
     target, x = WoqLinear(random_weight(kind, 9, 171), torch.zeros(9)), torch.randn(2, 171)
     target.load_state_dict(state)
@@ -61,8 +66,83 @@ def test_a_k_quant_layer_takes_the_int8_state_that_the_first_release_saved():
     floats, x = torch.randn(9, 256), torch.randn(2, 256)
     layer = WoqLinear(woqgemm.quantize(floats, "q4_k"))
     widened = woqgemm.quantize(floats, "int8", group_size=32)
-    layer.load_state_dict(WoqLinear(widened).state_dict())
+    state = WoqLinear(widened).state_dict()
+    del state["format"]
+    layer.load_state_dict(state)
     assert_linear_close(layer(x), x, widened, None)
+
+
+def through_safetensors(module):
+    return safetensors.torch.load(safetensors.torch.save(module.state_dict()))
+
+
+def as_experts(weight):
+    return WoqExperts([weight.pack()] * 3)
+
+
+@pytest.mark.parametrize("build", [WoqLinear, as_experts])
+def test_a_state_through_safetensors_loads_only_into_its_own_format(build):
+    floats = torch.randn(4, 256)
+    for saved in EVERY_FORMAT:
+        source = build(woqgemm.quantize(floats, saved))
+        state = through_safetensors(source)
+        for name in (saved, "int4", "nf4", "iq4_nl", "q4_k", "q5_k"):
+            target = build(woqgemm.quantize(-floats, name))
+            if name == saved:
+                target.load_state_dict(state)
+                assert torch.equal(target.packed, source.packed)
+            else:
+                with pytest.raises(RuntimeError, match=f"format={saved}; the layer has {name}"):
+                    target.load_state_dict(state, strict=False)
+
+
+def test_a_state_of_other_groups_with_as_many_scales_is_refused():
+    layers = [WoqLinear(woqgemm.quantize(torch.randn(4, 96), group_size=g)) for g in (48, 64)]
+    with pytest.raises(RuntimeError, match="group_size=48; the layer has 64"):
+        layers[1].load_state_dict(through_safetensors(layers[0]))
+
+
+def test_a_state_says_whether_it_has_zero_points():
+    floats = torch.randn(4, 64) + 1
+    plain, shifted = (WoqLinear(woqgemm.quantize(floats, symmetric=s)) for s in (True, False))
+    state = through_safetensors(shifted)
+    del state["zeros"]
+    assert copy.deepcopy(shifted).load_state_dict(state, strict=False).missing_keys == ["zeros"]
+    shifted.load_state_dict(through_safetensors(plain))
+    assert torch.equal(shifted.packed, plain.packed)
+
+
+def test_an_earlier_releases_state_is_checked_by_its_metadata():
+    state = WoqLinear(woqgemm.quantize(torch.randn(4, 128), "int4", group_size=64)).state_dict()
+    del state["format"]
+    state._metadata[""].update(format="int4", group_size=64)
+    with pytest.raises(RuntimeError, match="format=int4; the layer has nf4"):
+        WoqLinear(woqgemm.quantize(torch.randn(4, 128), "nf4")).load_state_dict(state)
+
+
+def test_a_state_whose_format_was_cast_is_refused():
+    layer = WoqLinear(random_weight("int8", 9, 32))
+    state = layer.state_dict()
+    with pytest.raises(RuntimeError, match="cast from uint8"):
+        layer.load_state_dict(state | {"format": state["format"].half()})
+
+
+@pytest.mark.parametrize("keys", [["0.weight"], ["1.weight"], ["0.weight", "1.weight"]])
+def test_a_float_state_with_a_tied_head_loads_under_either_name(keys):
+    model, floats = tied_model(Scaling), torch.randn(20, 64)
+    with pytest.warns(UserWarning, match="becomes int8"):
+        result = model.load_state_dict(dict.fromkeys(keys, floats), strict=False)
+    assert not result.unexpected_keys
+    assert reference.relative_error(model[0](torch.arange(20)), 3 * floats.double()) < 0.01
+
+
+@pytest.mark.parametrize("width", [32, 48])
+def test_a_float_state_of_a_conv1d_is_transposed(width):
+    conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
+    source, x = conv1d(width, 32), torch.randn(3, 32)
+    layer = quantize_model(conv1d(width, 32))
+    layer.load_state_dict(source.state_dict())
+    assert reference.relative_error(layer(x), source(x).detach().double()) < 0.02
 
 
 def test_missing_and_unexpected_keys_are_reported():

@@ -66,6 +66,12 @@ def test_the_other_tools():
     assert "Paris" in names["story"][0]["generated_text"]
     assert names["scores"]["results"]["lambada_openai"]["acc,none"] == 1
 
+    encoder.save("saved")
+    assert main(["quantize", "sentence-transformers/all-MiniLM-L6-v2", "written"]) == 0
+    for again in map(SentenceTransformer, ("saved", "written")):
+        assert is_quantized(again)
+        assert (again.encode(["A cat sleeps.", "Prices rose."]) == names["vectors"]).all()
+
     original = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
     expected = original.encode(["A cat sleeps.", "Prices rose."])
     assert ((names["vectors"] * expected).sum(1) > 0.995).all()

@@ -9,10 +9,11 @@ import reference
 import torch
 import torch.nn.functional as F
 from torch import nn
-from weights import random_weight
+from weights import KINDS, random_weight
 
 import woqgemm
 from woqgemm import PackedWeight, WoqLinear
+from woqgemm.codegen import FORMATS
 
 IDS = torch.tensor([[3, 0], [8, 3]])
 READS = {
@@ -98,6 +99,96 @@ def test_a_change_smaller_than_an_int8_step_is_kept_on_average(group_size):
     kept = values_of(layer) - before
     assert (kept * change).sum() / change.square().sum() == pytest.approx(1, abs=0.1)
     assert kept.norm() < 0.015 * before.norm() and not kept[0].any()
+
+
+WIDENING = pytest.mark.filterwarnings("ignore:.*becomes int8")
+
+
+def any_weight(kind, n, k):
+    if kind in FORMATS:
+        return woqgemm.quantize(torch.randn(n, k), kind)
+    return random_weight(kind, n, k)
+
+
+@WIDENING
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("kind", list(dict.fromkeys([*FORMATS, *KINDS])))
+def test_writing_a_row_leaves_the_bits_of_the_others(kind, dtype):
+    layer = WoqLinear(any_weight(kind, 5, 301), dtype=dtype)
+    before = layer.packed_weight.dequantize()
+    for _ in range(100 if kind == "int8" else 3):
+        layer.weight[0] = row = (torch.randn(301) * 3).to(dtype)
+    assert torch.equal(layer.packed_weight.dequantize()[1:], before[1:])
+    error = {"nf4": 0.15, "fp8": 0.05}.get(layer.format, 0.015)
+    assert reference.relative_error(values_of(layer)[0], row.double()) < error
+    layer.weight.data[2] = 0
+    assert not values_of(layer)[2].any()
+
+
+@pytest.mark.parametrize("group_size", [None, 32])
+def test_writing_a_column_leaves_the_bits_of_the_others(group_size):
+    floats = torch.randn(9, 64).index_fill(1, torch.tensor([5]), 0)
+    layer = WoqLinear(woqgemm.quantize(floats, group_size=group_size), dtype=torch.bfloat16)
+    before = values_of(layer)
+    for _ in range(20):
+        layer.weight[:, 5] = column = torch.rand(9).bfloat16()
+    after = values_of(layer)
+    assert (after[:, 5] - column).abs().max() < floats.abs().max() / 127
+    after[:, 5] = 0
+    assert torch.equal(after, before)
+
+
+@pytest.mark.parametrize("format", ["nf4", "fp8"])
+def test_a_small_change_to_a_row_of_a_table_is_kept_on_average(format):
+    layer = WoqLinear(woqgemm.quantize(torch.randn(3, 20_000), format))
+    before, change = values_of(layer), torch.randn(20_000) / 50
+    layer.weight[1].data += change
+    kept = (values_of(layer) - before)[1]
+    assert layer.format == format
+    assert kept @ change / change.square().sum() == pytest.approx(1, abs=0.15)
+
+
+def test_writing_what_it_holds_changes_nothing(layer):
+    packed = layer.bfloat16().packed
+    layer.weight = layer.weight.clone()
+    layer.weight.data *= 1
+    assert layer.packed is packed
+
+
+def test_a_write_that_is_not_finite_is_refused(layer):
+    packed = layer.packed
+    with pytest.raises(ValueError, match=r"weight\[3, 7\] is nan"):
+        layer.weight[3, 7] = torch.nan
+    assert layer.packed is packed
+
+
+@WIDENING
+@pytest.mark.parametrize("size", [1e-3, 1e-2, 1])
+@pytest.mark.parametrize("dtype", reference.FLOATS)
+@pytest.mark.parametrize("format", ["int8", "int4", "nf4", "q4_k"])
+def test_changes_that_are_taken_back_leave_the_same_bytes(format, dtype, size):
+    layer = WoqLinear(any_weight(format, 24, 256), dtype=dtype)
+    changes = (torch.randn(3, 24, 256) * size).to(dtype)
+    for counts in ((1, 3, 1), (1, 1)):  # the second time, on top of a change that stays
+        before = layer.packed.clone()
+        for count in counts:
+            for change in changes[:count]:
+                layer.weight.data += change
+            assert not layer.packed.equal(before)
+            for change in changes[:count].flip(0):
+                layer.weight.data -= change
+            assert layer.packed.equal(before)
+        layer.weight.data += torch.randn(24, 256).to(dtype) / 10
+
+
+@pytest.mark.parametrize("factor", [1, -0.5, -2])
+def test_a_small_change_that_is_not_taken_back_is_kept(factor):
+    layer = WoqLinear(woqgemm.quantize(torch.randn(64, 500)))
+    before, change = values_of(layer), torch.randn(64, 500) / 500
+    layer.weight.data += change
+    layer.weight.data += factor * change
+    kept = values_of(layer) - before
+    assert (kept * change).sum() / change.square().sum() == pytest.approx(1 + factor, abs=0.15)
 
 
 def test_a_layer_is_an_nn_linear_that_is_freed_at_once():

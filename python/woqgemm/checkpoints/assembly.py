@@ -15,6 +15,7 @@ from woqgemm.checkpoints.blueprint import Blueprint
 from woqgemm.checkpoints.float_parts import Withheld
 from woqgemm.checkpoints.lending import lending
 from woqgemm.core.errors import naming
+from woqgemm.core.memory import SMALLER_MODEL, fitting
 from woqgemm.models import WoqLinear, experts, selection, slices, tensor_parallel, tie_embedding
 from woqgemm.models.convert import is_head
 from woqgemm.models.heap import release_free_memory
@@ -62,17 +63,21 @@ class Assembly:
         self.withheld = Withheld(blueprint, self._own_names(), self.experts + self.float_experts)
 
     def run(self) -> None:
-        self.withheld.release()
+        with fitting("what stays in float of the model", SMALLER_MODEL):
+            self.withheld.release()
         if self.request.calibration is not None:
             with lending(self.model, lambda name: self.blueprint.read(name).to(self._dtype(name))):
                 self.request.calibrate(self.model)
         silent = True if self.ranks and self.ranks.rank > 0 else None  # None asks for a terminal
-        total = sum(size for size, _ in self.steps)
+        total, done = sum(size for size, _ in self.steps), 0
         with logging.tqdm(
             total=total, desc="Quantizing", unit=" weights", unit_scale=True, disable=silent
         ) as bar:
             for size, step in self.steps:
-                step(self)
+                share = f"{done / 1e6:,.0f} of its {total / 1e6:,.0f} M weights"
+                with fitting(f"the model, after {share},", SMALLER_MODEL):
+                    step(self)
+                done += size
                 release_free_memory()
                 bar.update(size)
         if self.rounded_again:
@@ -81,6 +86,9 @@ class Assembly:
                 f"{self.request.format}; format=None keeps a checkpoint's own",
                 stacklevel=2,
             )
+
+    def usual_options(self) -> dict[str, Any]:
+        return self._saved_options(next(filter(self._is_quantized, self.blueprint.entries), None))
 
     def _is_quantized(self, key: str | None) -> bool:
         return key is not None and self.blueprint.entries[key].quantized
@@ -132,7 +140,11 @@ class Assembly:
         return torch.float32 if in_fp32 else self.blueprint.tensors[parameter].dtype
 
     def _options(self, layer: str) -> dict[str, Any]:
-        return self.request.options | {"dtype": self._dtype(f"{layer}.weight")}
+        options = self._saved_options(self.blueprint.key_of(layer))
+        return options | {"dtype": self._dtype(f"{layer}.weight")}
+
+    def _saved_options(self, key: str | None) -> dict[str, Any]:
+        return self.request.options_over(self.blueprint.entries[key].options if key else {})
 
     def _quantized(self, value: Tensor | Weight, module: str, part: str = "") -> Weight:
         head = not part and is_head(self.model, self.layers[module])
@@ -209,7 +221,7 @@ class Assembly:
 
     def _stack_experts(self, name: str) -> None:
         module = self.model.get_submodule(name)
-        for stack in ("gate_up_proj", "down_proj"):
+        for stack in experts.STACKS:
             setattr(module, stack, nn.Parameter(self.blueprint.read(f"{name}.{stack}")))
 
     def _put_experts(self, name: str) -> None:
@@ -229,12 +241,13 @@ class Assembly:
                 return _packed(self._quantized(value, name, part))
 
         ranks, count = self.ranks, len(old.down_proj)
+        options = self._saved_options(self.blueprint.expert_keys.get(name, {}).get((0, "up_proj")))
         new: nn.Module
         if ranks is None or count < ranks.size:
-            new = experts.replace(old, weight_of, range(count), **self.request.options)
+            new = experts.replace(old, weight_of, range(count), **options)
         else:
             own = ranks.own(ranks.bounds(count))
-            part = experts.replace(old, weight_of, own, **self.request.options)
+            part = experts.replace(old, weight_of, own, **options)
             new = tensor_parallel.ParallelExperts(part, own.start, ranks)
         self.model.set_submodule(name, new)
 

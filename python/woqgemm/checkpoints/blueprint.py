@@ -1,5 +1,6 @@
 """A checkpoint's model on the meta device, and the entry that each of its weights comes from."""
 
+import inspect
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterable
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from woqgemm.checkpoints import conversions
+from woqgemm.checkpoints import conversions, stacks
 from woqgemm.checkpoints.entries import Entry, is_plain_float
 from woqgemm.models import experts, selection
 
@@ -56,13 +57,15 @@ class Blueprint(Places):
     """Checks all that can be checked without values, and ties what the checkpoint ties."""
 
     def __init__(self, model: Any, entries: dict[str, Entry], rules: list[Any]) -> None:
-        self.model, self.entries = model, entries
+        self.model = model
         names = model.state_dict().keys()
         blocks = {name for names in selection.names_of_experts(model, set()) for name in names}
-        renamer = conversions.Renamer(model, names, rules)
+        self.renamer = renamer = conversions.Renamer(model, names, rules)
+        self.entries = entries = stacks.split(model, entries, renamer, blocks)
         quantized = {key for key, entry in entries.items() if entry.quantized}
         super().__init__(renamer, names, entries, blocks, quantized)
         self.untied: list[str] = []
+        self._drop_absent_pooler()
         self._tie()
         self.tensors = model.state_dict(keep_vars=True)
         self._names: dict[int, list[str]] = defaultdict(list)
@@ -100,9 +103,17 @@ class Blueprint(Places):
 
     def _is_stored(self, name: str) -> bool:
         module, _, leaf = name.rpartition(".")
-        if module in self.expert_keys and leaf in ("gate_up_proj", "down_proj"):
+        if module in self.expert_keys and leaf in experts.STACKS:
             return True
         return any(sharer in self.keys for sharer in self._names[id(self.tensors[name])])
+
+    def _drop_absent_pooler(self) -> None:
+        """AutoModel gives an encoder a pooler, which one that was saved with a head may lack."""
+        is_optional = "add_pooling_layer" in inspect.signature(type(self.model)).parameters
+        if is_optional and not any(name.startswith("pooler.") for name in self.keys):
+            pooler = self.model._modules.get("pooler")
+            if pooler is not None and list(pooler.parameters()):
+                self.model.pooler = None
 
     def _tie(self) -> None:
         """As in transformers, a weight that is stored with values of its own is not tied."""

@@ -38,6 +38,26 @@ class Renamer:
             return key, False
         return name, converter is not None
 
+    def merges(self, key: str) -> bool:
+        """Whether transformers would build one of the model's tensors from this one and others."""
+        name, rearranged = self.name_of(key)
+        return rearranged and name in self._names
+
+    def transposes(self, key: str, fits: bool) -> bool | None:
+        """Whether a stack's matrices are transposed on their way. None if more is done to them.
+
+        `fits` says that the stack has the shape that the model needs.
+        """
+        _, pattern = loading.rename_source_key(
+            key, self._renamings, self._converters, *self._context
+        )
+        if pattern is None:
+            return False
+        first, *more = next(r.operations for r in self._converters if pattern in r.source_patterns)
+        if more or not isinstance(first, loading.Transpose) or {first.dim0, first.dim1} != {1, 2}:
+            return None
+        return not (first.check_dims and fits)
+
     def renamed(self, key: str) -> str:
         """The name, as if no tensor were rearranged."""
         return str(loading.rename_source_key(key, self._renamings, [], *self._context)[0])

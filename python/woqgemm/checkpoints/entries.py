@@ -2,8 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from woqgemm.weights import PackedWeight, QuantizedWeight
 
 _ACTIVATION_SCALE = re.compile(
     r"\.(?:input|input_global|output|activation|q|k|v|kv|prob)_(?:scale|scale_ub|zero_point)$"
+    r"|_proj_activation_scale$"
 )
 
 
@@ -27,6 +28,9 @@ class Entry:
     shape: tuple[int, ...]
     dtype: torch.dtype | None
     read: Callable[[], Tensor | QuantizedWeight | PackedWeight]
+    options: Mapping[str, Any] = field(default_factory=dict)  # that its layer was saved with
+    # Of a stack that is stored quantized: one matrix, by its index and whether to transpose it.
+    read_matrix: Callable[[int, bool], QuantizedWeight] | None = None
 
     @property
     def quantized(self) -> bool:

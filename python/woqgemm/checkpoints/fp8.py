@@ -34,6 +34,52 @@ def read_fp8(entries: dict[str, Entry], settings: Settings) -> None:
             with naming(name):
                 block = _stated_block(settings, entries[name + suffix])
                 entries[name] = layer(entries, name, name + suffix, *block, divides=divides)
+        for module in layers_with(entries, f"_proj{suffix}"):
+            name = f"{module}_proj"
+            with naming(name):
+                entries[name] = _stack(entries, name, name + suffix, settings, divides=divides)
+
+
+def _stack(
+    entries: dict[str, Entry], name: str, scales_name: str, settings: Settings, *, divides: bool
+) -> Entry:
+    """Experts in one tensor. It reads as floats, or a matrix at a time with its codes kept."""
+    codes = take(entries, name, torch.float8_e4m3fn, -1, -1, -1)
+    (count, *sizes), stored = codes.shape, entries[scales_name]
+    grid = (*stored.shape[1:], 1, 1)[:2]
+    stated = _stated_block(settings, Entry(grid, stored.dtype, stored.read))
+    # A side has one scale, one for each line, one for each block, or one each for gate and up.
+    blocks = [
+        {2: size // 2, -(-size // (block or size or 1)): block, size: 1, 1: size}.get(scales)
+        for size, scales, block in zip(sizes, grid, stated, strict=True)
+    ]
+    if not all(blocks) or 0 in codes.shape:
+        raise ValueError(f"{scales_name} has shape {list(stored.shape)}, which fits no block size")
+    dtype = stored.dtype if stored.dtype in _EXPONENTS else None
+    take(entries, scales_name, dtype, count, *grid[: max(len(stored.shape) - 1, 0)])
+
+    def parts(index: int, transposed: bool) -> tuple[Tensor, Tensor, int]:
+        """The codes, the scales of each row, and the columns of each scale."""
+        matrix, scales = codes.read_tensor()[index], stored.read_tensor()[index].reshape(grid)
+        scales = scales.view(torch.float8_e8m0fnu).float() if dtype else scales
+        scales = 1 / scales.float() if divides else scales
+        rows, columns = (block or 1 for block in blocks[:: -1 if transposed else 1])
+        matrix, scales = (matrix.T, scales.T) if transposed else (matrix, scales)
+        return matrix, scales[torch.arange(len(matrix)) // rows], columns
+
+    def read_matrix(index: int, transposed: bool) -> QuantizedWeight:
+        matrix, scales, columns = parts(index, transposed)
+        group_size = columns if scales.shape[1] > 1 else None
+        return QuantizedWeight(matrix, scales, "fp8", group_size=group_size)
+
+    def read() -> Tensor:
+        values = torch.empty(codes.shape, dtype=torch.float32, device="cpu")
+        for index in range(count):
+            matrix, scales, columns = parts(index, False)
+            values[index] = matrix.float() * scales[:, torch.arange(sizes[1]) // columns]
+        return values
+
+    return Entry(codes.shape, torch.float32, read, read_matrix=read_matrix)
 
 
 def _stated_block(settings: Settings, scales: Entry) -> tuple[int | None, int | None]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from woqgemm.checkpoints import compressed, fp8, gpt_oss, gptq, packed, shards
+from woqgemm.checkpoints import compressed, fp8, gpt_oss, gptq, packed, shards, staging
 from woqgemm.checkpoints.entries import Checkpoint, Entry
 from woqgemm.checkpoints.gguf.model import read_gguf
 from woqgemm.checkpoints.settings import Settings
@@ -44,6 +44,11 @@ def open_checkpoint(source: Source) -> Checkpoint:
         return read_gguf(source, source.gguf_name)
     config = source.read_json("config.json")
     if config is None:
+        if source.folder is not None and (source.folder / staging.SAVING).is_dir():
+            raise FileNotFoundError(
+                f"a save into {source.name} is under way, or was cut short; {staging.SAVING} there "
+                "has the files that it has not put in place"
+            )
         hint = "; name a GGUF file as owner/model/file.gguf, and check that the hub is in reach"
         raise FileNotFoundError(f"{source.name} has no config.json{'' if source.folder else hint}")
     entries = shards.list_tensors(source)

@@ -14,6 +14,7 @@ from torch import Tensor
 from woqgemm.checkpoints.entries import Entry
 from woqgemm.checkpoints.source import Source
 from woqgemm.core.errors import naming
+from woqgemm.core.memory import is_out_of_memory
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -109,6 +110,8 @@ def _list_shard(path: Path) -> dict[str, Entry]:
                 entries[name] = Entry(shape, dtype, read)
                 start += math.prod(shape) * dtype.itemsize
     except safetensors.SafetensorError as error:
+        if is_out_of_memory(error):
+            raise MemoryError(f"could not mmap {path.stat().st_size} bytes") from error
         raise ValueError(_truncation(path) or f"{path} is truncated or damaged: {error}") from error
     return entries
 

@@ -1,8 +1,9 @@
-"""Makes a model's folder appear whole or not at all, and never replaces what exists."""
+"""Makes a model appear in its folder whole or not at all."""
 
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,10 @@ from pathlib import Path
 _INSIDE = ".woqgemm-partial"
 _MOVED = ".moved"  # has an empty file for each name that is being moved out of the staging folder
 _LAST = "config.json"  # no reader takes a folder without it for a model
+_ADAPTER = "adapter_config.json"  # and none without this for an adapter
+SAVING = ".woqgemm-saving"
+# A whole file, a shard or an index, with its stem and any variant.
+_WEIGHTS = re.compile(r"(.+?)(?:-\d{5}-of-\d{5})?\.safetensors(?:\.index(\..+)?\.json)?")
 
 
 def require_free(out: Path) -> None:
@@ -25,7 +30,7 @@ def _leftovers(out: Path) -> list[str]:
 
 @contextlib.contextmanager
 def staged(out: Path) -> Iterator[Path]:
-    """Gives the folder to write in. An `out` that exists is kept, since it may be a mount point."""
+    """Gives the folder to write in. An empty `out` is kept, since it may be a mount point."""
     exists = out.exists()
     partial = out / _INSIDE if exists else out.with_name(f".{out.name[:100]}.partial")
     partial.mkdir(parents=True, exist_ok=True)
@@ -48,6 +53,54 @@ def staged(out: Path) -> Iterator[Path]:
             if partial.exists():
                 _clear(out, partial)
                 partial.rmdir()
+
+
+@contextlib.contextmanager
+def replacing(out: Path) -> Iterator[Path]:
+    """Gives the folder to write a model in, which then replaces the one in `out`.
+
+    The earlier model stays whole until the new one is on the disk. While the files are exchanged
+    `out` has no config, so no mixture loads. Other files stay.
+    """
+    out.mkdir(parents=True, exist_ok=True)
+    partial = out / SAVING
+    with _opened(out) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)  # the ranks of a job may all save to one folder
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        try:
+            yield partial
+            for path in (*partial.iterdir(), partial):
+                _flush(path)
+        except BaseException:
+            shutil.rmtree(partial)
+            raise
+        _exchange(partial, out)
+        partial.rmdir()
+
+
+def _exchange(partial: Path, out: Path) -> None:
+    names = os.listdir(partial)
+    configs = [name for name in (_LAST, _ADAPTER) if name in names]
+    stems = set(map(_stem, names)) - {None}
+    outdated = [name for name in os.listdir(out) if _stem(name) in stems]
+    # A reader that is handed a config starts from the index or the whole file.
+    for name in configs + sorted(outdated, key=lambda name: "-of-" in name):
+        (out / name).unlink(missing_ok=True)
+    if configs == [_LAST] and (out / _ADAPTER).exists():
+        (out / _ADAPTER).rename(out / f"{_ADAPTER}.old")  # or it would be applied to the new model
+    _flush(out)
+    for name in sorted(set(names) - set(configs), key=lambda name: "-of-" not in name):
+        (partial / name).rename(out / name)
+    _flush(out)
+    for name in configs:
+        (partial / name).rename(out / name)
+    _flush(out)
+
+
+def _stem(name: str) -> str | None:
+    match = _WEIGHTS.fullmatch(name)
+    return match and match[1] + (match[2] or "")
 
 
 def _move_in(partial: Path, out: Path) -> None:

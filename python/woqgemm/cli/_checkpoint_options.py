@@ -1,7 +1,9 @@
 """The arguments that `generate` and `quantize` share."""
 
 import argparse
+import codecs
 import contextlib
+import io
 import sys
 import warnings
 from collections.abc import Iterator
@@ -39,8 +41,15 @@ def quantization_options(args: argparse.Namespace) -> dict[str, Any]:
     options = {"group_size": group_size, "symmetric": not args.asymmetric, "skip": args.skip}
     if args.calibration is not None:
         with naming(args.calibration):
-            options["calibration"] = args.calibration.read_text(encoding="utf-8-sig")
+            options["calibration"] = _read_text(args.calibration)
     return options
+
+
+def _read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with its mark, as Windows' shell writes it."""
+    data = path.read_bytes()
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and len(data) % 2 == 0
+    return io.TextIOWrapper(io.BytesIO(data), "utf-16" if is_wide else "utf-8-sig").read()
 
 
 @contextlib.contextmanager

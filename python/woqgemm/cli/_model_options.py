@@ -20,8 +20,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--precision",
         type=str.lower,
         choices=PRECISIONS,
-        default=MODEL_PRECISION,
-        help="what a product may round (default: %(default)s)",
+        help=f"what a product may round; default: a saved model's own, or else {MODEL_PRECISION}",
     )
     parser.add_argument(
         "--dtype", type=str.lower, choices=DTYPES, help="of activations; default: the checkpoint's"

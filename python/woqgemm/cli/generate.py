@@ -15,6 +15,7 @@ from typing import Any
 from woqgemm.cli import _answering
 from woqgemm.cli._checkpoint_options import plain_notices
 from woqgemm.cli._model_options import add_model_arguments, load, require_counts
+from woqgemm.core.memory import SHORTER_TEXT, fitting
 
 _NEW_TOKENS = 256
 
@@ -82,7 +83,8 @@ def _answer(model: Any, tokenizer: Any, args: argparse.Namespace, *, prints: boo
     if args.compile:  # before the clock starts. A short prompt makes the graphs for any other
         scheduler.complete(Request(request.prompt[:7], max_tokens=2, seed=0))
     printer = _answering.Printer(request) if prints else None
-    scheduler.complete(request)
+    with fitting(f"a prompt of {len(request.prompt)} tokens and its answer", SHORTER_TEXT):
+        scheduler.complete(request)
     if printer is not None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         print(f"{printer.speed()}; peak memory: {peak / 1e6:.0f} MB", file=sys.stderr)

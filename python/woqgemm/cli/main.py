@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import mmap
 import os
 import pkgutil
 import sys
@@ -10,6 +11,10 @@ from typing import NoReturn
 
 import woqgemm
 from woqgemm import cli
+from woqgemm.core.memory import fitting
+
+_RESERVE = 8 << 20
+_SIZES = ("format", "dtype", "max_new_tokens", "context", "slots", "threads")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,10 +37,17 @@ def _build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _more_memory(args: argparse.Namespace) -> str:
+    flags = ", ".join(f"--{name.replace('_', '-')}" for name in _SIZES if name in args)
+    return "allow it more (ulimit -v)" + (f", or see {flags}" if flags else "")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _build_parser().parse_args(argv)
     try:
-        status: int = args._run(args)
+        # The reserve is freed first, since reporting that memory ran out takes some.
+        with fitting("the command", _more_memory(args)), mmap.mmap(-1, _RESERVE):
+            status: int = args._run(args)
         sys.stdout.flush()
         return status
     except BrokenPipeError:

@@ -1,4 +1,4 @@
-"""Quantize a checkpoint and save it, as compressed-tensors where that format can hold it."""
+"""Quantize a checkpoint and save it, with its tokenizer and other side files."""
 
 import argparse
 import signal
@@ -23,6 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FORMAT",
         help="one of %(choices)s; by default a quantized checkpoint's own, or else int8",
     )
+    parser.add_argument(
+        "--export",
+        type=str.lower,
+        choices=("compressed-tensors",),
+        help="write for other runtimes, in int8, int4 or mxfp4",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -30,14 +36,15 @@ def run(args: argparse.Namespace) -> int:
 
     require_extra()
     from woqgemm.checkpoints.source import Source
-    from woqgemm.integrations.folders import write_folder
+    from woqgemm.integrations.folders import export_folder, write_folder
 
     # An exception removes the partial folder; the default action would leave it.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with plain_notices():
             source = Source(args.model, args.revision)
-            written = write_folder(source, args.out, args.format, **quantization_options(args))
+            write = export_folder if args.export else write_folder
+            written = write(source, args.out, args.format, **quantization_options(args))
     finally:
         signal.signal(signal.SIGTERM, previous)
     size = sum(path.stat().st_size for path in args.out.rglob("*") if path.is_file())

@@ -1,18 +1,22 @@
 """Corrects the methods of a transformers model that take every weight for a float parameter."""
 
-import warnings
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from woqgemm import migrations
+from woqgemm.core.memory import SHORTER_TEXT, fitting
 from woqgemm.models import WoqEmbedding, WoqLinear
 from woqgemm.models.experts import WoqExperts
 from woqgemm.models.weight_view import WeightView
 
+__getattr__ = migrations.old_names(__name__)
 
-class _Method:
+
+class _BoundMethod:
     """Bound weakly to one model, so that the model is freed with its last reference.
 
     In `load().half()` that comes between the look-up and the call. So this holds the model's
@@ -28,15 +32,23 @@ class _Method:
         if (model := self.model()) is None:
             model = object.__new__(self.kind)
             model.__dict__, self.model = self.state, weakref.ref(model)
-            _bind(model)
-        return _METHODS[self.name](model, *args, **kwargs)
+            bind(self.name, model)
+        return (_METHODS.get(self.name) or getattr(self.kind, self.name))(model, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Libraries read it to learn which arguments a model takes."""
+        return inspect.signature(getattr(self.kind, self.name).__get__(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Method, (self.name, self.model())
+        return self.state["hf_quantizer"].bind_method, (self.name, self.model())
 
 
-def _bind(model: nn.Module) -> None:
-    vars(model).update({name: _Method(name, model) for name in _METHODS})
+def bind(name: str, model: nn.Module) -> Any:
+    """Binds all the methods, since a pickle may come from when there were fewer. Returns one."""
+    names = [own for own in {*_METHODS, name} if hasattr(type(model), own)]
+    vars(model).update({own: _BoundMethod(own, model) for own in sorted(names)})
+    return vars(model)[name]
 
 
 def num_parameters(
@@ -65,22 +77,25 @@ def get_expanded_tied_weights_keys(model: Any, all_submodels: bool = False) -> d
     return dict(model.all_tied_weights_keys) if ties else {}
 
 
-def train(model: Any, mode: bool = True) -> Any:
-    """PEFT trains the parameters of each of its `modules_to_save`, and would find none."""
-    for name, module in model.named_modules() if mode else ():
-        if isinstance(module, WoqLinear | WoqEmbedding) and ".modules_to_save." in name:
-            warnings.warn(
-                f"{name.partition('.modules_to_save.')[0]} is quantized, so its weight is frozen; "
-                "name it in skip to train it",
-                stacklevel=3,
-            )
-    return type(model).train(model, mode)
+def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+    size = " x ".join(map(str, getattr(ids, "shape", ())))
+    prompt = f"a prompt of {size} tokens" if size else "the prompt"
+    with fitting(f"{prompt} and its answer", SHORTER_TEXT):
+        return type(model).generate(model, *args, **kwargs)
+
+
+def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
+    from woqgemm.hf import saving  # this module loads while transformers does
+
+    saving.save_pretrained(model, *args, **kwargs)
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
     "num_parameters": num_parameters,
     "get_expanded_tied_weights_keys": get_expanded_tied_weights_keys,
-    "train": train,
+    "generate": generate,
+    "save_pretrained": save_pretrained,
     # transformers refuses these for any quantized model; here they set the activations' dtype.
     "half": nn.Module.half,
     "float": nn.Module.float,
@@ -99,7 +114,9 @@ def quantized_parts(model: nn.Module) -> list[Any]:
 
 
 def install(model: Any) -> None:
-    _bind(model)
+    custom = {n: f for n in _METHODS if (f := vars(model).get(n)) and type(f) is not _BoundMethod}
+    bind("num_parameters", model)
+    vars(model).update(custom)
     model.config._is_quantized = True  # with this, Jamba calls a layer whose weight it would read
     # Tying a packed weight to a float one again would replace one of them.
     ties = model.all_tied_weights_keys
@@ -107,8 +124,8 @@ def install(model: Any) -> None:
 
 
 def uninstall(model: Any) -> None:
-    for name in _METHODS:
-        vars(model).pop(name, None)
+    for name in [name for name, value in vars(model).items() if type(value) is _BoundMethod]:
+        del vars(model)[name]
     vars(model.config).pop("_is_quantized", None)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from woqgemm.checkpoints import require_extra
-from woqgemm.core.names import MODEL_PRECISION
+from woqgemm.core.memory import SMALLER_MODEL, fitting
 from woqgemm.models.request import Calibration, encode
 from woqgemm.models.tensor_parallel import Ranks
 from woqgemm.weights import GroupSize
@@ -24,8 +24,8 @@ def from_pretrained(
     group_size: GroupSize = "auto",
     symmetric: bool = True,
     skip: str | Iterable[str] = (),
-    precision: str = MODEL_PRECISION,
-    batch_invariant: bool = False,
+    precision: str | None = None,
+    batch_invariant: bool | None = None,
     calibration: Calibration = None,
     dtype: torch.dtype | None = None,
     model_class: type | None = None,
@@ -41,7 +41,8 @@ def from_pretrained(
     quantized, and `model_class` a transformers class; both default to the checkpoint's. With a
     `process_group`, each of its ranks holds one share of the model. `compile` compiles, on their
     first call, the layers that have no fused form. The options from `group_size` to
-    `calibration` are those of `quantize_model`, and any other goes to transformers.
+    `calibration` are those of `quantize_model`, and any other goes to transformers. A saved model
+    keeps its own `precision` and `batch_invariant`, unless they are given.
     """
     require_extra()
     from woqgemm.checkpoints import reader
@@ -67,10 +68,10 @@ def from_pretrained(
         name = os.path.join(name, file)
     hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
     source = Source(name, revision, variant=options.pop("variant", None), **hub)
-    with source.explaining_absence():
-        checkpoint = reader.open_checkpoint(source)
-    quantization._opened = Opened(checkpoint, ranks if ranks and ranks.size > 1 else None)
-    with bars_on_terminals():
+    with fitting(f"the model {source.name}", SMALLER_MODEL), bars_on_terminals():
+        with source.explaining_absence():
+            checkpoint = reader.open_checkpoint(source)
+        quantization._opened = Opened(checkpoint, ranks if ranks and ranks.size > 1 else None)
         result = _load(source, checkpoint, model_class, dtype, quantization, options)
     if compile:
         accelerate(result[0] if options.get("output_loading_info") else result, compile=True)

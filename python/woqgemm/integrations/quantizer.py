@@ -9,13 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.auto import (
+    AutoHfQuantizer,
+    register_quantization_config,
+    register_quantizer,
+)
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from woqgemm.checkpoints import packed
 from woqgemm.checkpoints.entries import Checkpoint
 from woqgemm.checkpoints.settings import Settings
+from woqgemm.core.memory import SMALLER_MODEL, fitting
 from woqgemm.core.names import MODEL_PRECISION
 from woqgemm.integrations import methods
 from woqgemm.models.convert import dequantize_model
@@ -52,8 +57,8 @@ class WoqConfig(QuantizationConfigMixin):  # type: ignore[misc]
         group_size: GroupSize = "auto",
         symmetric: bool = True,
         skip: str | Iterable[str] = (),
-        precision: str = MODEL_PRECISION,
-        batch_invariant: bool = False,
+        precision: str | None = MODEL_PRECISION,
+        batch_invariant: bool | None = False,
         calibration: Calibration = None,
     ) -> None:
         self.quant_method = packed.METHOD
@@ -80,7 +85,7 @@ class WoqConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
     @classmethod
     def _of_stored(cls, description: dict[str, Any]) -> "WoqConfig":
-        config = cls(None)
+        config = cls(None, precision=None, batch_invariant=None)  # each layer's are in the file
         config._stored = description
         return config
 
@@ -97,6 +102,14 @@ class WoqQuantizer(HfQuantizer):  # type: ignore[misc]
     is_qat_trainable = True  # biases and norms learn, so Trainer need not ask for adapters
     _loading: Any = None
     _assembly: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Through transformers' registry, so that a pickle does not name this class."""
+        return AutoHfQuantizer.from_config, (self.quantization_config,), vars(self)
+
+    def bind_method(self, name: str, model: Any) -> Any:
+        """Pickles call this for each method that their model has of ours."""
+        return methods.bind(name, model)
 
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
         devices = device_map.values() if isinstance(device_map, dict) else ()
@@ -120,7 +133,7 @@ class WoqQuantizer(HfQuantizer):  # type: ignore[misc]
         refuse_pickles(checkpoint_files or [])
         opened = self.quantization_config._opened
         self.quantization_config._opened = model.config.quantization_config._opened = None
-        with torch.device("cpu"):
+        with torch.device("cpu"), fitting("the model", SMALLER_MODEL):
             self._loading = model, opened or Opened(self._open(checkpoint_files), None)
 
     def _open(self, files: list[str] | None) -> Checkpoint:
@@ -152,6 +165,7 @@ class WoqQuantizer(HfQuantizer):  # type: ignore[misc]
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         assembly, self._assembly = self._assembly, None
         assembly.run()
+        self.quantization_config.update(**assembly.usual_options())
         self.pre_quantized = False
         self.attach(model)
         if not methods.quantized_parts(model):
@@ -175,7 +189,7 @@ class WoqQuantizer(HfQuantizer):  # type: ignore[misc]
         return True
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, Any]:
-        from woqgemm.checkpoints.save import stored_form
+        from woqgemm.hf.saving import stored_form
 
         if getattr(model, "_hf_peft_config_loaded", False):
             return None, {}  # transformers saves the adapter alone

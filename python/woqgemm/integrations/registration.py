@@ -1,39 +1,48 @@
-"""Makes `quant_method: "woqgemm"` known to transformers, whichever of the two is imported first.
+"""Makes woqgemm known to transformers and PEFT, whichever is imported first.
 
-transformers has no entry points for quantizers, and importing it here would take seconds.
+Neither has entry points for that, and importing them here would take seconds.
 """
 
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_REGISTRY = "transformers.quantizers.auto"
-_QUANTIZER = "woqgemm.integrations.quantizer"
 
-
-class _AfterRegistry:
+class _AfterImport:
     """A finder that leaves the finding to the others, and goes away when it has served."""
 
+    def __init__(self, name: str, then: Callable[[], object]) -> None:
+        self.name, self.then = name, then
+
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name != _REGISTRY:
+        if name != self.name:
             return None
         sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        execute = spec.loader.exec_module
+        if (spec := importlib.util.find_spec(name)) is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
 
         def execute_and_register(module: ModuleType) -> None:
             execute(module)
-            importlib.import_module(_QUANTIZER)
+            self.then()
 
-        spec.loader.exec_module = execute_and_register
-        return spec  # type: ignore[no-any-return]
+        loader.exec_module = execute_and_register
+        return spec
+
+
+def _after_import(name: str, then: Callable[[], object]) -> None:
+    if name in sys.modules:
+        then()
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, then))
 
 
 def register() -> None:
-    if _REGISTRY in sys.modules:
-        importlib.import_module(_QUANTIZER)
-    else:
-        sys.meta_path.insert(0, _AfterRegistry())
+    load = importlib.import_module
+    _after_import("transformers.quantizers.auto", lambda: load("woqgemm.integrations.quantizer"))
+    _after_import("peft.peft_model", lambda: load("woqgemm.hf.peft").install())

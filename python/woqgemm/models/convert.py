@@ -1,7 +1,7 @@
 """Replaces a model's linear layers with quantized ones, a weight at a time, and the reverse."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from woqgemm.core.errors import naming, require_type
+from woqgemm.core.memory import SMALLER_MODEL, fitting
 from woqgemm.core.names import MODEL_PRECISION
 from woqgemm.models import experts, selection
 from woqgemm.models.adopt import adopt
@@ -67,7 +68,8 @@ def quantize_model(
 
 @contextmanager
 def _converting(name: str) -> Iterator[None]:
-    with naming(name or "the layer"):
+    name = name or "the layer"
+    with naming(name), fitting(f"the quantized weight of {name}", SMALLER_MODEL):
         yield
     release_free_memory()
 
@@ -150,8 +152,10 @@ def _tell_transformers(model: nn.Module, request: Request) -> None:
 
 
 @torch.no_grad()
-def dequantize_model(model: nn.Module, dtype: torch.dtype | None = None) -> None:
-    """Puts the float modules back, with the values that the quantized ones stand for."""
+def dequantize_model(
+    model: nn.Module, dtype: torch.dtype | None = None, only: Container[nn.Module] | None = None
+) -> int:
+    """Puts float modules back, with the values that the quantized ones stand for; counts them."""
     shared: dict[int, nn.Parameter] = {}
 
     def floats(layer: WoqLinear) -> nn.Parameter:
@@ -163,11 +167,14 @@ def dequantize_model(model: nn.Module, dtype: torch.dtype | None = None) -> None
     restored: dict[nn.Module, nn.Module] = {}
     for parent in list(model.modules()):
         for name, old in list(parent._modules.items()):
-            if isinstance(old, WoqLinear | WoqEmbedding | experts.WoqExperts):
+            is_quantized = isinstance(old, WoqLinear | WoqEmbedding | experts.WoqExperts)
+            if old is not None and is_quantized and (only is None or old in only):
                 if old not in restored:
-                    restored[old] = _float_module(old, floats, dtype)
+                    with fitting(f"the float weight of {name}", "a 16-bit dtype needs less"):
+                        restored[old] = _float_module(old, floats, dtype)
                     hand_over(restored[old], old)
                 parent._modules[name] = restored[old]
+    return len(restored)
 
 
 def _float_module(old: Any, floats: Any, dtype: torch.dtype | None) -> Any:

@@ -5,7 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from woqgemm import migrations
 from woqgemm.models.linear import StateWithViews, WoqLinear
+
+__getattr__ = migrations.old_names(__name__)
 
 
 class WoqEmbedding(nn.Embedding):
@@ -38,9 +41,24 @@ class WoqEmbedding(nn.Embedding):
             destination[prefix + "weight"] = self.weight
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        """A float model's state may have a tied weight under this name alone."""
+        key = prefix + "weight"
+        if getattr(state_dict.get(key), "shape", None) == self.weight.shape:
+            if "linear" in self._modules:
+                state_dict[prefix + "linear.weight"] = state_dict.pop(key)
+            else:
+                self.weight = state_dict.pop(key)  # type: ignore[misc]
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+    @classmethod
+    def blank(cls, original: type) -> Any:
+        """An instance with no attributes yet, that acts as `original` does. Pickles call this."""
+        return object.__new__(_tied_class(original))
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # A class that _tied_class made cannot be found by name, but the one it came from can.
-        return _new_tied, (float_class(self),), nn.Module.__getstate__(self)
+        return WoqEmbedding.blank, (float_class(self),), nn.Module.__getstate__(self)
 
 
 @functools.cache
@@ -51,13 +69,9 @@ def _tied_class(original: type) -> type:
     return type(f"Woq{original.__name__}", (original, WoqEmbedding), {})
 
 
-def _new_tied(original: type) -> Any:
-    return object.__new__(_tied_class(original))
-
-
 def tie_embedding(embedding: nn.Embedding, linear: WoqLinear) -> WoqEmbedding:
     """Returns a module that acts as `embedding` does, scaling included, on `linear`'s weight."""
-    tied: WoqEmbedding = _new_tied(type(embedding))
+    tied: WoqEmbedding = WoqEmbedding.blank(type(embedding))
     tied.__dict__.update(embedding.__dict__, linear=linear)
     tied._parameters = {name: p for name, p in embedding._parameters.items() if name != "weight"}
     return tied

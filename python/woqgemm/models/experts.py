@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from woqgemm import ops
-from woqgemm.models.heap import allocate
+from woqgemm.models.heap import joined
 from woqgemm.models.linear import WoqLinear
 from woqgemm.models.succession import original_of, refilled, take_over
 from woqgemm.weights import PackedWeight, QuantizedWeight
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-_ALIGNMENT = 64
+STACKS = ("gate_up_proj", "down_proj")  # the float module's parameters
 
 
 class WoqExperts(nn.Module):
@@ -52,15 +52,9 @@ class WoqExperts(nn.Module):
             self.register_parameter(name, copy)
 
     def _hold(self, weights: Sequence[PackedWeight]) -> None:
-        sizes = torch.tensor([weight.data.numel() for weight in weights])
-        padded = sizes + -sizes % _ALIGNMENT
-        starts = padded.cumsum(0) - padded
-        packed = allocate(int(padded.sum()))
-        for start, weight in zip(starts.tolist(), weights, strict=True):
-            packed[start : start + weight.data.numel()] = weight.data
-        extents = torch.stack((starts, sizes), dim=1).view(self.num_experts, -1)
+        packed, extents = joined(weights)
         self.register_buffer("packed", packed, persistent=False)
-        self.register_buffer("extents", extents, persistent=False)
+        self.register_buffer("extents", extents.view(self.num_experts, -1), persistent=False)
 
     def weights(self) -> Iterator[tuple[str, PackedWeight]]:
         """Each projection, named as in "3.up_proj". They share the module's bytes."""
@@ -164,10 +158,15 @@ def stacked_name(projection: str) -> str:
 def unstack(module: Any, stacked: Tensor, projection: str) -> Tensor:
     """The view [E, N, K] of one projection in that parameter."""
     stacked = stacked.transpose(1, 2) if module.is_transposed else stacked
+    return stacked[:, rows_of(module, projection, stacked.shape[1])]
+
+
+def rows_of(module: Any, projection: str, count: int) -> slice:
+    """Which of the `count` rows of an expert's matrix in that parameter are the projection's."""
     if projection == "down_proj":
-        return stacked
-    half = PROJECTIONS.index(projection)
-    return stacked.chunk(2, dim=1)[half] if module.is_concatenated else stacked[:, half::2]
+        return slice(None)
+    half, n = PROJECTIONS.index(projection), count // 2
+    return slice(half * n, (half + 1) * n) if module.is_concatenated else slice(half, None, 2)
 
 
 def replace(

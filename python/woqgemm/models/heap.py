@@ -1,21 +1,24 @@
 """Memory for packed weights, and a resident size near that of the model being converted."""
 
-import contextlib
 import ctypes
-import mmap
+from collections.abc import Iterable
 
-import torch
 from torch import Tensor
 
+from woqgemm import ops
+from woqgemm.weights import PackedWeight
+
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_JOIN = ops.define("_join_packed(Tensor[] weights) -> (Tensor, Tensor)")
 
 
-def allocate(size: int) -> Tensor:
-    """Zeros on huge pages, as `pack` asks for: small ones slow the streaming of weights."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+def joined(weights: Iterable[PackedWeight]) -> tuple[Tensor, Tensor]:
+    """One buffer with a copy of each, and a row with the start and size of each.
+
+    As after `pack`, the bytes are on huge pages and on the NUMA nodes that will read them.
+    """
+    data, extents = _JOIN([weight.data for weight in weights])
+    return data, extents
 
 
 def release_free_memory() -> None:

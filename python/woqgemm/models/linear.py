@@ -1,5 +1,6 @@
 """A linear layer that holds one copy of its weight, packed."""
 
+import json
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable
@@ -8,13 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from woqgemm import migrations
 from woqgemm.codegen.formats import FORMATS
 from woqgemm.core.errors import require_type
 from woqgemm.linear import woq_linear
+from woqgemm.models import undo
+from woqgemm.models.requantize import requantize
+from woqgemm.models.succession import is_conv1d, original_of
 from woqgemm.models.weight_view import WeightView
-from woqgemm.weights import PackedWeight, QuantizedWeight, quantize, require_weight
+from woqgemm.weights import PackedWeight, QuantizedWeight, require_weight
 
 _STATE_KEYS = ("codes", "scales", "zeros", "offsets", "g_idx")
+_WIDENED = {"format": "int8", "group_size": 32}  # what blocks become when all is written to
 
 
 class StateWithViews(OrderedDict[str, Tensor]):
@@ -29,6 +35,7 @@ class WoqLinear(nn.Linear):
     """
 
     packed: Tensor
+    _history: undo.History = ()
 
     def __init__(
         self,
@@ -64,7 +71,7 @@ class WoqLinear(nn.Linear):
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        """Decodes its values when they are read. Values written to it are quantized to int8."""
+        """Decodes its values when they are read, and quantizes those that are written."""
         if torch.compiler.is_compiling():  # a graph that asks only for the dtype drops this
             return self.packed_weight.dequantize(dtype=self.dtype)
         return WeightView.of(self)
@@ -87,25 +94,42 @@ class WoqLinear(nn.Linear):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            self._assign(value)
+            self._write(value, undoable=False)
         else:
             super().__setattr__(name, value)
 
-    def _assign(self, values: Tensor) -> None:
+    @torch.no_grad()
+    def _write(self, values: Tensor, *, undoable: bool) -> None:
+        """An `undoable` write, as of an adapter, keeps the bytes that it replaces."""
         require_type("weight", values, Tensor)
         if isinstance(values, WeightView) and values.is_whole():
-            weight = values.layer.packed_weight
-        else:
-            floats = values.clone() if isinstance(values, WeightView) else values.detach()
-            weight = _requantized(floats, self.packed_weight).pack()
-            if self.format != weight.format:
-                warnings.warn(
-                    f"a {self.format} layer whose weight is written to becomes int8, which keeps "
-                    "small changes",
-                    stacklevel=1,
-                )
+            if values.layer is not self:
+                self._hold(values.layer.packed_weight)
+            return
+        floats = values.clone() if isinstance(values, WeightView) else values.detach()
+        if not floats.is_floating_point() or not floats.is_cpu:
+            raise ValueError(f"weight is {floats.dtype} on {floats.device}; it must be CPU floats")
+        old = self.packed_weight
+        history: undo.History = ()
+        if undoable and floats.shape == old.shape and floats.numel():
+            record = undo.record(floats, old, self.dtype)
+            if earlier := undo.undone(self._history, record, floats, self.dtype):
+                self._hold(*earlier)
+                return
+            history = undo.extended(self._history, record)
+        weight = requantize(floats, old, self.dtype)
+        if self.format != weight.format:
+            warnings.warn(
+                f"a {self.format} layer whose weight is written to becomes int8, which keeps "
+                "small changes",
+                stacklevel=1,
+            )
+        if weight is not old:
+            self._hold(weight, history)
+
+    def _hold(self, weight: PackedWeight, history: undo.History = ()) -> None:
         self._describe(weight)
-        self.packed = weight.data
+        self.packed, self._history = weight.data, history
 
     def _describe(self, weight: PackedWeight) -> None:
         self.format = weight.format
@@ -126,17 +150,22 @@ class WoqLinear(nn.Linear):
         return {key: t for key in _STATE_KEYS if (t := getattr(weight, key)) is not None}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        as_view = isinstance(destination, StateWithViews)
-        tensors = {"weight": self.weight} if as_view else self._plain_tensors()
+        if isinstance(destination, StateWithViews):
+            tensors = {"weight": self.weight}
+        else:
+            # The codes of several formats look alike, and safetensors keeps nothing but tensors.
+            tensors = self._plain_tensors()
+            text = json.dumps(self._layout() | {"tensors": list(tensors)})
+            tensors["format"] = torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
         destination.update({prefix + key: t for key, t in tensors.items()})
-        # int4 and nf4 tensors look alike, so note which these are where the container allows it.
-        if hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]].update(self._layout())
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _layout(self) -> dict[str, Any]:
-        one_group = (self.group_size or self.in_features) >= self.in_features
-        return {"format": self.format, "group_size": None if one_group else self.group_size}
+        return {"format": self.format, "group_size": self._stated(self.group_size)}
+
+    def _stated(self, group_size: int | None) -> int | None:
+        """One group a row has one name, however long the group is."""
+        return None if (group_size or self.in_features) >= self.in_features else group_size
 
     def _load_from_state_dict(
         self,
@@ -148,67 +177,62 @@ class WoqLinear(nn.Linear):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        keys = [key for key in _STATE_KEYS if prefix + key in state_dict]
+        keys = [key for key in (*_STATE_KEYS, "format") if prefix + key in state_dict]
         given = {key: state_dict.pop(prefix + key) for key in keys}
-        current = {} if self.packed.is_meta else self._plain_tensors()
-        floats = state_dict.get(prefix + "weight")
-        if not given and getattr(floats, "shape", None) == self.packed_weight.shape:
-            self.weight = state_dict.pop(prefix + "weight")  # type: ignore[misc]
-        else:
-            missing_keys += [prefix + key for key in current or _STATE_KEYS[:2] if key not in given]
-        if given:
-            try:
-                self._load_weight(current | given, local_metadata)
-            except (ValueError, TypeError) as error:
-                error_msgs.append(f"while loading {prefix}codes: {error}")
+        # A float model's state has a Conv1D's weight as [K, N].
+        step = -1 if is_conv1d(original_of(self)) else 1
+        shape = getattr(state_dict.get(prefix + "weight"), "shape", None)
+        try:
+            if not given and shape == self.packed_weight.shape[::step]:
+                floats = state_dict.pop(prefix + "weight")
+                self._write(floats.T if step < 0 else floats, undoable=False)
+            else:
+                missing_keys += [prefix + key for key in self._load_weight(given, local_metadata)]
+        except (ValueError, TypeError) as error:
+            error_msgs.append(f"while loading {prefix}{'codes' if given else 'weight'}: {error}")
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 
-    def _is_widened(self, tensors: dict[str, Any]) -> bool:
-        """0.1.0 held GGUF's K-quants as int8 in groups of 32, and its states have them so."""
-        is_int8 = getattr(tensors.get("codes"), "dtype", None) == torch.int8
-        return is_int8 and FORMATS[self.format].block is not None
+    def _load_weight(self, given: dict[str, Any], metadata: dict[str, Any]) -> list[str]:
+        """Returns the keys that are missing, whose tensors stay: a state may come in shards."""
+        current = {} if self.packed.is_meta else self._plain_tensors()
+        ours, has_blocks = self._layout(), FORMATS[self.format].block is not None
+        if "format" in given:
+            theirs, keys = _read_format(given.pop("format"))
+        else:
+            theirs = migrations.layout_of_untagged_state(metadata, given, ours, has_blocks)
+            keys = list(current or _STATE_KEYS[:2])
+        group_size = self.group_size
+        if has_blocks and theirs in (_WIDENED, _WIDENED | {"group_size": self._stated(32)}):
+            group_size = 32
+        elif theirs != ours:
+            name = next(name for name in ours if theirs[name] != ours[name])
+            raise ValueError(f"the state has {name}={theirs[name]}; the layer has {ours[name]}")
+        if given:
+            tensors: dict[str, Any] = {key: current[key] for key in keys if key in current} | given
+            layout = {"format": theirs["format"], "group_size": group_size}
+            self._load(QuantizedWeight(**tensors, **layout, in_features=self.in_features))
+        return [key for key in keys if key not in given]
 
-    def _load_weight(self, tensors: dict[str, Any], metadata: dict[str, Any]) -> None:
-        layout = self._layout()
-        format, group_size = self.format, self.group_size
-        if self._is_widened(tensors):
-            format, group_size = "int8", 32
-            layout = {"format": format}
-        for name, ours in layout.items():
-            if metadata.get(name, ours) != ours:
-                raise ValueError(f"the state has {name}={metadata[name]}; the layer has {ours}")
-        weight = QuantizedWeight(
-            **tensors, format=format, group_size=group_size, in_features=self.in_features
-        )
+    def _load(self, weight: QuantizedWeight) -> None:
         if weight.out_features != self.out_features:
             raise ValueError(
                 f"the state has {weight.out_features} rows; the layer has {self.out_features}"
             )
         packed = weight.pack()
-        data = packed.data
-        self._describe(packed)
         # In place where it can be, so that layers which share the bytes go on sharing them.
         writable = not self.packed.is_meta and not self.packed.is_inference()
-        if writable and data.shape == self.packed.shape:
-            self.packed.copy_(data)
-        else:
-            self.packed = data
+        if writable and packed.format == self.format and packed.data.shape == self.packed.shape:
+            packed.data = self.packed.copy_(packed.data)
+        self._hold(packed)
 
 
-def _requantized(values: Tensor, old: PackedWeight) -> QuantizedWeight:
-    """On the grid that `old` has, a small change such as a LoRA's would round to nothing.
-
-    So a coarser format becomes int8, and int8 is rounded at random, which keeps the change's mean.
-    """
-    if old.format != "int8":
-        return quantize(values, "int8", group_size=32)
-    new = quantize(values, "int8", group_size=old.group_size)
-    if new.shape == old.shape and (values - old.dequantize()).norm() < values.norm() / 10:
-        k = new.in_features
-        steps = new.scales.float().view(len(values), -1).repeat_interleave(new.group_size or k, 1)
-        seed = int(new.codes.abs().sum())  # repeatable, but another for each layer and change
-        noise = torch.rand(values.shape, generator=torch.Generator().manual_seed(seed))
-        new.codes.copy_((values / steps[:, :k] + noise).nan_to_num_().floor_().clamp_(-127, 127))
-    return new
+def _read_format(tensor: Tensor) -> tuple[dict[str, Any], list[str]]:
+    """The layout that a state's `format` tensor gives, and the keys of its other tensors."""
+    try:
+        values = json.loads(bytes(tensor.tolist()))
+        layout = {name: values[name] for name in ("format", "group_size")}
+        return layout, [key for key in _STATE_KEYS if key in values["tensors"]]
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ValueError("its format tensor is damaged, or was cast from uint8") from error

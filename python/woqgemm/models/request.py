@@ -1,18 +1,20 @@
 """How a model is to be quantized, whether it is in memory or being loaded."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from woqgemm.core.errors import require_type
+from woqgemm.core.memory import fitting
 from woqgemm.core.names import MODEL_PRECISION
 from woqgemm.models.linear import WoqLinear
 from woqgemm.quantization import RECIPE, input_mean_squares, quantize_4bit
 from woqgemm.weights import GroupSize, PackedWeight, QuantizedWeight, quantize
 
 Calibration = str | Tensor | None  # a text, or its token ids
+DEFAULT_OPTIONS: dict[str, Any] = {"precision": MODEL_PRECISION, "batch_invariant": False}
 
 
 class Request:
@@ -25,13 +27,15 @@ class Request:
         group_size: GroupSize = "auto",
         symmetric: bool = True,
         skip: str | Iterable[str] = (),
-        precision: str = MODEL_PRECISION,
-        batch_invariant: bool = False,
+        precision: str | None = None,
+        batch_invariant: bool | None = None,
         calibration: Calibration = None,
     ) -> None:
         require_type("format", format, str, optional=True)
         if not isinstance(calibration, Tensor):
             require_type("calibration", calibration, str, optional=True)
+        if isinstance(calibration, str) and "\0" in calibration:
+            raise ValueError("the calibration text has NUL characters, as UTF-16 read as UTF-8 has")
         if format == RECIPE and (group_size != "auto" or symmetric is not True):
             raise ValueError(f"{RECIPE} chooses groups and offsets itself; give neither")
         if format != RECIPE and calibration is not None:
@@ -40,11 +44,17 @@ class Request:
         self.skip = [skip] if isinstance(skip, str) else list(skip)
         for pattern in self.skip:
             require_type("an item of skip", pattern, str)
-        self.options: dict[str, Any] = {"precision": precision, "batch_invariant": batch_invariant}
+        options = {"precision": precision, "batch_invariant": batch_invariant}
+        self._given = {name: value for name, value in options.items() if value is not None}
+        self.options = self.options_over({})
         self.calibration = calibration
         self._mean_squares: dict[str, Tensor] = {}
         with torch.device("cpu"):
             WoqLinear(self.quantize(torch.zeros(1, 32), ""), **self.options)
+
+    def options_over(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """A layer's options: those that were given, or else those that it was saved with."""
+        return {**DEFAULT_OPTIONS, **saved, **self._given}
 
     def calibrate(self, model: Any) -> None:
         """Runs the float model on the calibration text."""
@@ -62,7 +72,8 @@ class Request:
         size = getattr(model.config.get_text_config(), "vocab_size", None)
         if size and (outside := ids[(ids < 0) | (ids >= size)]).numel():
             raise ValueError(f"calibration has the token id {outside[0]}; the model has {size}")
-        self._mean_squares = input_mean_squares(model, ids)
+        with fitting("the calibration run", "leave out calibration (--calibration)"):
+            self._mean_squares = input_mean_squares(model, ids)
 
     def quantize(self, weight: Tensor, name: str, *, is_head: bool = False) -> QuantizedWeight:
         """`name` is the layer's. With no format, what has to be quantized becomes int8."""

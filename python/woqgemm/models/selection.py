@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from woqgemm.models import experts
+from woqgemm.models.succession import is_conv1d as is_conv1d
+from woqgemm.models.succession import is_from_transformers
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -15,19 +17,10 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def is_conv1d(module: nn.Module | None) -> bool:
-    """transformers' Conv1D is a linear layer with a [K, N] weight."""
-    return _is_from_transformers(module, "Conv1D")
-
-
-def _is_from_transformers(module: nn.Module | None, name: str) -> bool:
-    return type(module).__name__ == name and type(module).__module__.startswith("transformers.")
-
-
 def _is_linear(module: nn.Module) -> bool:
     """FalconLinear's `forward` only spells out nn.Linear's. Another subclass's may do anything."""
     is_plain = type(module).forward is nn.Linear.forward
-    return is_plain or is_conv1d(module) or _is_from_transformers(module, "FalconLinear")
+    return is_plain or is_conv1d(module) or is_from_transformers(module, "FalconLinear")
 
 
 def left_alone(model: nn.Module, skip: Iterable[str]) -> set[str]:

@@ -35,6 +35,15 @@ def original_of(module: nn.Module) -> Any:
     return vars(module).get("_original")
 
 
+def is_conv1d(module: nn.Module | None) -> bool:
+    """transformers' Conv1D is a linear layer with a [K, N] weight."""
+    return is_from_transformers(module, "Conv1D")
+
+
+def is_from_transformers(module: nn.Module | None, name: str) -> bool:
+    return type(module).__name__ == name and type(module).__module__.startswith("transformers.")
+
+
 def refilled(module: nn.Module, values: dict[str, Tensor]) -> Any:
     """A copy of `module` with other values for these parameters."""
     result = copy.copy(module)

@@ -50,7 +50,21 @@ class Ranks:
         # The functional collectives are the ones that torch.compile traces.
         pending = torch.ops._c10d_functional.all_reduce(part.detach(), "sum", self.group_name)
         total: Tensor = torch.ops._c10d_functional.wait_tensor(pending)
+        if part.requires_grad and not torch.compiler.is_compiling():
+            total = _WithoutGradient.apply(total, part)  # type: ignore[no-untyped-call]
         return total
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """A backward pass would otherwise go round each block, and give wrong gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, part: Tensor) -> Tensor:
+        return total.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise NotImplementedError("a model that ranks share has no gradient; it is for inference")
 
 
 @dataclass(frozen=True)

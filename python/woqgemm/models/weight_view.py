@@ -61,7 +61,10 @@ class WeightView(Tensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        self.layer.weight = values
+        if self.is_whole():
+            self.layer._write(values, undoable=True)
+        elif values is not self:
+            self.copy_(values)
 
     def data_ptr(self) -> int:
         return int(self.layer.packed.data_ptr())
@@ -128,8 +131,9 @@ def _with_floats(func: Any, args: Any, kwargs: Any) -> Any:
     parameters = func._schema.arguments
     given = dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
     written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
-    for layer in {view.layer for view in tree_leaves(written) if isinstance(view, WeightView)}:
-        layer.weight = floats[layer]
+    targets = {view.layer: view for view in tree_leaves(written) if isinstance(view, WeightView)}
+    for layer, view in targets.items():
+        layer._write(floats[layer], undoable=view.numel() == floats[layer].numel())
     return tree_map_only(Tensor, lambda part: views.get(id(part), part), result)
 
 

@@ -85,3 +85,24 @@ def test_a_calibration_file_that_is_no_text_is_named(tmp_path, capsys):
     command = ["quantize", str(tmp_path), "out", "--format", "4bit", "--calibration", str(file)]
     assert main(command) == 2
     assert f"{file}: 'utf-8' codec" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_a_calibration_text_full_of_nuls_is_refused(tmp_path, capsys, encoding):
+    tiny_models.save(tmp_path)
+    (file := tmp_path / "text.txt").write_text(TEXT, encoding=encoding)
+    options = ["--format", "4bit", "--calibration", str(file)]
+    assert main(["quantize", str(tmp_path), str(tmp_path / "out"), *options]) == 2
+    assert "NUL characters" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="NUL characters"):
+        woqgemm.WoqConfig("4bit", calibration=file.read_text(encoding="latin-1"))
+
+
+def test_a_calibration_text_in_utf_16_with_its_mark_reads_as_utf_8_does(tmp_path):
+    tiny_models.save(tmp_path)
+    tiny_models.save_tokenizer(tmp_path)
+    for encoding in ("utf-8", "utf-16"):
+        (file := tmp_path / "text.txt").write_text(TEXT, encoding=encoding)
+        options = ["--format", "4bit", "--calibration", str(file)]
+        assert main(["quantize", str(tmp_path), str(tmp_path / encoding), *options]) == 0
+    assert len({path.read_bytes() for path in tmp_path.glob("utf-*/model.safetensors")}) == 1

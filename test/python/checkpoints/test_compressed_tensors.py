@@ -1,7 +1,11 @@
 """compressed-tensors: we read what its own package writes, and transformers reads what we write."""
 
+import json
+
+import gguf_writer
 import pytest
 import reference
+import small_configs
 import tiny_models
 import torch
 import transformers
@@ -11,7 +15,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from tiny_models import edit_json, float_weight, logits, weights_of
 
 import woqgemm
-from woqgemm.checkpoints import write
+from woqgemm.checkpoints import export
 from woqgemm.cli.main import main
 
 GROUPS = {"strategy": "group", "group_size": 32}
@@ -127,7 +131,8 @@ def test_a_quantized_cache_alone_gets_a_notice(tmp_path):
 
 
 def quantize_command(folder, *options):
-    return main(["quantize", str(folder / "float"), str(folder / "out"), *options])
+    folders = [str(folder / "float"), str(folder / "out")]
+    return main(["quantize", *folders, "--export", "compressed-tensors", *options])
 
 
 @pytest.mark.parametrize(
@@ -167,7 +172,7 @@ def test_transformers_opens_what_we_write(tmp_path, kind, options, count):
 def test_a_large_model_is_written_in_shards_with_its_tokenizer(tmp_path, monkeypatch):
     tiny_models.save(tmp_path / "float")
     tiny_models.save_tokenizer(tmp_path / "float")
-    monkeypatch.setattr(write, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr(export, "SHARD_BYTES", 30_000)
     assert quantize_command(tmp_path) == 0
     assert len(list((tmp_path / "out").glob("model-0000?-of-0000?.safetensors"))) > 2
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
@@ -183,3 +188,78 @@ def test_another_class_opens_it_too(tmp_path):
     assert quantize_command(tmp_path) == 0
     theirs = transformers.AutoModel.from_pretrained(tmp_path / "out")
     assert torch.equal(theirs.pooler.dense.weight, model.bert.pooler.dense.weight)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {}),
+        ("llama", {"format": "int4", "group_size": 32, "symmetric": False, "skip": "layers.0"}),
+        ("llama", {"symmetric": False}),
+        ("gemma2", {}),
+        ("qwen3_moe", {}),
+        ("gpt_oss", {}),
+        ("nomic_bert", {}),
+    ],
+)
+def test_a_saved_model_is_exported_with_its_values(tmp_path, capsys, kind, options):
+    model = woqgemm.quantize_model(tiny_models.build(kind), precision="exact", **options)
+    model.save_pretrained(tmp_path / "float")
+    assert quantize_command(tmp_path) == 0
+    assert "rounded again" not in capsys.readouterr().err
+    theirs = type(model).from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(logits(theirs), logits(model), atol=5e-5, rtol=1e-4)
+    assert_same_weights(model, theirs, len(weights_of(model)))
+
+
+@pytest.mark.parametrize(("kind", "is_exact"), [("Q4_0", True), ("Q5_1", False)])
+def test_a_gguf_is_exported(tmp_path, capsys, monkeypatch, kind, is_exact):
+    (tmp_path / "float").mkdir()
+    gguf_writer.write(tmp_path / "float" / "m.gguf", tiny_models.build(), kind)
+    # The test's file has no vocabulary.
+    monkeypatch.setattr("woqgemm.integrations.folders._write_side_files", lambda *_: None)
+    assert quantize_command(tmp_path) == 0
+    assert ("weights are rounded again, to int8" not in capsys.readouterr().err) == is_exact
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    expected = logits(woqgemm.from_pretrained(tmp_path / "float", precision="exact")).double()
+    assert reference.relative_error(logits(theirs), expected) < (1e-5 if is_exact else 0.03)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "notes"),
+    [
+        ("llama", "", []),
+        ("gemma2", "--format int4", ["lm_head stays in float", "groups have 32 weights"]),
+        ("gpt_oss", "--format mxfp4", ["2 blocks of experts stay in float", "becomes bfloat16"]),
+    ],
+)
+def test_an_export_says_what_it_changed(tmp_path, capsys, kind, options, notes):
+    tiny_models.save(tmp_path / "float", kind)
+    assert quantize_command(tmp_path, *options.split()) == 0
+    said = [line for line in capsys.readouterr().err.splitlines() if "woqgemm: note" in line]
+    assert all(note in line for note, line in zip(notes, said, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "cause"),
+    [
+        ("gpt2", "", "c_attn is a Conv1D"),
+        ("llama", "--format nf4", "the format is nf4"),
+        ("llama", "--format int4 --group-size 64", "do not divide a row of 96"),
+        ("qwen3_moe", "--asymmetric", "no experts with zero points"),
+        ("qwen3_moe", "--skip layers.0", "layers.0.mlp.experts would stay in float"),
+        ("nomic_bert", "", "rearrange"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused_with_its_cause(tmp_path, capsys, kind, options, cause):
+    tiny_models.save(tmp_path / "float", kind)
+    assert quantize_command(tmp_path, *options.split()) == 2
+    assert cause in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_skipped_layer_is_ignored_under_the_models_name_and_the_files(tmp_path):
+    small_configs.save_small_model("llava", tmp_path / "float")
+    assert quantize_command(tmp_path, "--skip", "lm_head", "--skip", "linear_1") == 0
+    config = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
+    names = {"lm_head", "language_model.lm_head", "model.multi_modal_projector.linear_1"}
+    assert {*names, "multi_modal_projector.linear_1"} <= set(config["ignore"])

@@ -45,8 +45,9 @@ def quantize(tmp_path, *options):
         "--format mxfp4",
     ],
 )
-def test_it_multiplies_by_the_layer_that_python_loads(tmp_path, multiply, options):
-    folder = quantize(tmp_path, *options.split())
+@pytest.mark.parametrize("export", [[], ["--export", "compressed-tensors"]])
+def test_it_multiplies_by_the_layer_that_python_loads(tmp_path, multiply, options, export):
+    folder = quantize(tmp_path, *options.split(), *export)
     layer = woqgemm.from_pretrained(folder, dtype=torch.float32).get_submodule(LAYER)
     x = torch.randn(3, layer.in_features, generator=torch.Generator().manual_seed(0))
     done = multiply(folder, LAYER, x)

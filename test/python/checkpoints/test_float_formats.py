@@ -2,6 +2,7 @@
 
 import pytest
 import safetensors.torch
+import small_configs
 import tiny_models
 import torch
 from compressed_tensors.compressors import ModelCompressor
@@ -136,4 +137,70 @@ def test_fp8_says_that_activations_stay_in_float(tmp_path):
 def test_fp8_that_disagrees_with_its_config_is_refused(tmp_path, settings, message):
     save_fp8(tmp_path, (16, 32), settings)
     with pytest.raises(ValueError, match=message):
+        woqgemm.from_pretrained(tmp_path)
+
+
+def save_stacked_fp8(folder, kind, block):
+    """Returns the float model that transformers makes of the products of codes and scales."""
+    if kind == "qwen3_vl_moe":
+        model, _ = small_configs.save_small_model(kind, folder)
+    else:
+        model = tiny_models.build(kind)
+    model.save_pretrained(folder, save_original_format=False)
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    quantized = {}
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        if kind == "qwen3_vl_moe":  # as its published files have them
+            tensors[name] = tensors[name].mT.contiguous()
+        count, n, k = tensors[name].shape
+        rows, columns = block or (n // 2 if name.endswith("up_proj") else n, k)
+        scales = 2.0 ** -torch.randint(5, 10, (count, -(-n // rows), -(-k // columns)))
+        each = scales[:, torch.arange(n) // rows][..., torch.arange(k) // columns]
+        quantized |= {name: (tensors[name] / each).to(E4M3), f"{name}_scale_inv": scales}
+        tensors[name] = quantized[name].float() * each
+        if n % rows == k % columns == 0:
+            theirs = Fp8Dequantize(None)._dequantize_one(quantized[name], scales)
+            assert torch.equal(tensors[name], theirs.float())
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    expected = type(model).from_pretrained(folder)
+    safetensors.torch.save_file(tensors | quantized, folder / "model.safetensors")
+    stated = {"quant_method": "fp8", "weight_block_size": block}
+    edit_json(folder / "config.json", lambda config: config.update(quantization_config=stated))
+    return expected
+
+
+@ACTIVATIONS
+@pytest.mark.parametrize(
+    ("kind", "block"),
+    [
+        ("qwen3_moe", [16, 32]),
+        ("qwen3_moe", [48, 48]),  # a block has rows of both gate and up, and the last is short
+        ("mixtral", None),
+        ("gpt_oss", [16, 32]),
+        ("qwen3_vl_moe", [16, 16]),
+    ],
+)
+def test_stacked_fp8_experts_keep_their_codes(tmp_path, kind, block):
+    expected = save_stacked_fp8(tmp_path, kind, block)
+    model = woqgemm.from_pretrained(tmp_path, precision="exact")
+    blocks = [module for module in model.modules() if hasattr(module, "extents")]
+    assert {weight.format for module in blocks for _, weight in module.weights()} == {"fp8"}
+    torch.testing.assert_close(logits(model), logits(expected), atol=5e-5, rtol=1e-4)
+    found = model.dequantize().state_dict()
+    torch.testing.assert_close(found, expected.state_dict(), atol=0, rtol=0)
+
+
+@ACTIVATIONS
+def test_stacked_fp8_experts_with_a_gate_that_the_kernels_lack_load_in_float(tmp_path):
+    expected = save_stacked_fp8(tmp_path, "qwen3_moe", [16, 32])
+    model = woqgemm.from_pretrained(tmp_path, skip="*", hidden_act="relu")
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), atol=0, rtol=0)
+
+
+@ACTIVATIONS
+def test_stacked_fp8_that_disagrees_with_its_config_is_refused(tmp_path):
+    save_stacked_fp8(tmp_path, "qwen3_moe", [16, 16])
+    change = {"weight_block_size": [32, 32]}
+    edit_json(tmp_path / "config.json", lambda config: config["quantization_config"].update(change))
+    with pytest.raises(ValueError, match="_proj_scale_inv has shape .* fits no block size"):
         woqgemm.from_pretrained(tmp_path)

@@ -1,6 +1,9 @@
 """PEFT's adapters on quantized models: loaded, trained and merged."""
 
 import copy
+import subprocess
+import sys
+import weakref
 
 import peft
 import pytest
@@ -12,7 +15,11 @@ from transformers import AutoModelForCausalLM
 
 import woqgemm
 
-TARGETS = {"llama": ["q_proj", "v_proj", "down_proj"], "gpt2": ["c_attn", "c_proj"]}
+TARGETS = {
+    "llama": ["q_proj", "v_proj", "down_proj"],
+    "gpt2": ["c_attn", "c_proj"],
+    "qwen3_moe": [],
+}
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 
@@ -110,11 +117,84 @@ def test_training_lowers_the_loss_and_leaves_the_base_quantized(tmp_path, dtype)
     assert all(torch.equal(*pair) for pair in zip(weights_of(model).values(), before, strict=True))
 
 
-def test_a_module_to_train_whole_must_be_skipped(tmp_path):
+@pytest.mark.filterwarnings("ignore:.*becomes int8")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("int8", {}),
+        ("4bit", {}),
+        ("int8", {"use_dora": True}),
+        ("int4", {"target_modules": ["embed_tokens"]}),
+    ],
+)
+def test_unmerging_gives_back_the_bytes_that_were_there(tmp_path, format, options, dtype):
+    tuned(tmp_path, **options)
+    base = woqgemm.from_pretrained(tmp_path / "base", format, dtype=dtype)
+    layers = [layer for layer in base.modules() if isinstance(layer, woqgemm.WoqLinear)]
+    before = [layer.packed.clone() for layer in layers]
+    model = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    for safe in (False, True, False):
+        model.merge_adapter(safe_merge=safe)
+        assert not all(map(torch.equal, before, (layer.packed for layer in layers)))
+        model.unmerge_adapter()
+        assert all(map(torch.equal, before, (layer.packed for layer in layers)))
+
+
+def test_unloading_frees_the_weights_from_before_the_merge(tmp_path):
+    tuned(tmp_path)
+    base = woqgemm.from_pretrained(tmp_path / "base")
+    earlier = weakref.ref(base.model.layers[0].self_attn.q_proj.packed)
+    peft.PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()
+    assert earlier() is None
+
+
+def test_a_module_to_save_is_trained_whole(tmp_path):
     tiny_models.save(tmp_path)
-    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
-    with pytest.warns(UserWarning, match="frozen.*skip"):
-        peft.get_peft_model(woqgemm.from_pretrained(tmp_path), config).train()
-    model = peft.get_peft_model(woqgemm.from_pretrained(tmp_path, skip="lm_head"), config)
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head", "mlp"])
+    model = peft.get_peft_model(woqgemm.from_pretrained(tmp_path), config)
     model(TOKENS, labels=TOKENS).loss.backward()
     assert model.lm_head.modules_to_save.default.weight.grad.any()
+    assert model.get_decoder().layers[0].mlp.modules_to_save.default.up_proj.weight.grad.any()
+
+
+@pytest.mark.filterwarnings("ignore:.*tie", "ignore:.*held in float")
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {"modules_to_save": ["lm_head"]}),
+        ("llama", {"modules_to_save": ["embed_tokens"]}),
+        (
+            "qwen3_moe",
+            {"lora_alpha": 16, "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+        ),
+    ],
+)
+def test_what_an_adapter_holds_by_parameter_is_loaded(tmp_path, kind, options):
+    expected = tuned(tmp_path, kind, **options)
+    base = woqgemm.from_pretrained(tmp_path / "base", skip="self_attn")  # or a routing may change
+    model = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    assert_near(model, expected)
+    merged = model.merge_and_unload()
+    assert_near(merged, expected)
+    has_embedding = any(key.startswith("model.embed_tokens.") for key in merged.state_dict())
+    assert has_embedding == (kind == "llama")  # which is no longer tied
+    merged.save_pretrained(tmp_path / "merged")
+    assert torch.equal(logits(woqgemm.from_pretrained(tmp_path / "merged")), logits(merged))
+
+
+def test_a_model_saved_over_an_adapter_loads_without_it(tmp_path):
+    tuned(tmp_path)
+    base = woqgemm.from_pretrained(tmp_path / "base")
+    merged = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload()
+    merged.save_pretrained(tmp_path / "adapter")
+    again = AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert torch.equal(logits(again), logits(merged))
+    assert (tmp_path / "adapter" / "adapter_config.json.old").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("imports", ["woqgemm, peft", "peft, woqgemm"])
+def test_either_may_be_imported_first(imports):
+    code = f"import {imports}; peft.utils.ModulesToSaveWrapper.update.__wrapped__"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,4 +1,4 @@
-"""`woqgemm quantize`: what it writes where compressed-tensors will not do, and where it writes."""
+"""`woqgemm quantize`: it writes what `save_pretrained` does, whole or not at all."""
 
 import json
 import os
@@ -22,21 +22,25 @@ def quantize_command(folder, *options):
 @pytest.mark.parametrize(
     ("kind", "flags", "options"),
     [
+        ("llama", "", {}),
+        ("gemma2", "--format int4", {"format": "int4"}),
+        ("gpt_oss", "", {}),
         ("gpt2", "", {}),
         ("llama", "--format nf4", {"format": "nf4"}),
         ("llama", "--format int4 --group-size 64", {"format": "int4", "group_size": 64}),
         ("qwen3_moe", "--asymmetric --skip layers.0", {"symmetric": False, "skip": "layers.0"}),
     ],
 )
-def test_what_compressed_tensors_cannot_hold_is_written_in_our_format(
-    tmp_path, kind, flags, options
-):
-    tiny_models.save(tmp_path / "float", kind)
+def test_it_writes_what_save_pretrained_does(tmp_path, kind, flags, options):
+    model = woqgemm.quantize_model(tiny_models.save(tmp_path / "float", kind), **options)
+    model.save_pretrained(tmp_path / "saved")
     assert quantize_command(tmp_path, *flags.split()) == 0
     config = json.loads((tmp_path / "out" / "config.json").read_text())
     assert config["quantization_config"] == {"quant_method": "woqgemm", "version": 1}
     expected = logits(woqgemm.from_pretrained(tmp_path / "float", **options))
     assert torch.equal(logits(woqgemm.from_pretrained(tmp_path / "out")), expected)
+    for name in ("model.safetensors", "config.json"):
+        assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "saved" / name).read_bytes()
     modes = {path.stat().st_mode for path in (tmp_path / "out").iterdir()}
     assert len(modes) == 1
 

@@ -21,6 +21,7 @@ from transformers import AutoModelForCausalLM
 
 import woqgemm
 from woqgemm import WoqConfig, WoqLinear
+from woqgemm.integrations.accelerate import restore
 
 
 @pytest.fixture(params=["loaded", "converted"])
@@ -207,12 +208,13 @@ def test_counts_and_dequantizing(tmp_path, quantized, kind):
 @pytest.mark.parametrize(("kind", "tied"), [("llama", True), ("llama", False), ("bert", True)])
 def test_resizing_keeps_the_old_tokens(tmp_path, quantized, kind, tied, size):
     tiny_models.save(tmp_path, kind, tie_word_embeddings=tied)
-    model = quantized(auto=transformers.BertForMaskedLM if kind == "bert" else AutoModelForCausalLM)
+    auto = transformers.BertForMaskedLM if kind == "bert" else AutoModelForCausalLM
+    model = quantized(auto=auto, precision="exact")
     before = logits(model)
     model.resize_token_embeddings(size)
     after = logits(model)
     assert after.shape[-1] == model.config.vocab_size == size
-    torch.testing.assert_close(after[..., :VOCAB], before[..., :size], atol=2e-2, rtol=0)
+    torch.testing.assert_close(after[..., :VOCAB], before[..., :size], atol=1e-5, rtol=0)
     assert model(torch.tensor([[size - 1]])).logits.isfinite().all()
     model.save_pretrained(tmp_path / "resized")
     assert torch.equal(logits(woqgemm.from_pretrained(tmp_path / "resized")), after)
@@ -325,3 +327,22 @@ def test_a_model_runs_at_bf16_precision_by_default_and_keeps_its_dtype(tmp_path,
         assert {m.precision for m in model.modules() if hasattr(m, "packed")} == {"bf16"}
         assert logits(model).dtype == model.dtype == dtype
     assert WoqLinear(woqgemm.quantize(original.lm_head.weight)).precision == "auto"
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "mixtral", "gpt2"])
+def test_a_pickle_names_only_the_modules_and_the_config(tmp_path, quantized, kind):
+    tiny_models.save(tmp_path, kind)
+    model, names = quantized(), set()
+
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.update([name] if module.startswith("woqgemm") else [])
+            return super().find_class(module, name)
+
+    restore(model)  # what `accelerate` adds has tests of its own
+    again = Noting(io.BytesIO(pickle.dumps(model))).load()
+    assert names <= {"WoqLinear", "WoqEmbedding", "WoqExperts", "WoqConfig"}
+    assert torch.equal(logits(again), logits(model))
+    again.save_pretrained(tmp_path / "again")
+    reopened = woqgemm.from_pretrained(tmp_path / "again")
+    torch.testing.assert_close(weights_of(reopened), weights_of(model), atol=0, rtol=0)

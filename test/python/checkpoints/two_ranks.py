@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import pytest
 import tiny_models
 import torch
 import torch.distributed as dist
@@ -31,6 +32,9 @@ def observe(folder, group=None):
         mlp = torch.compile(model.model.layers[0].mlp, backend="aot_eager", fullgraph=True)
         with torch.no_grad():
             seen["compiled"] = mlp(torch.ones(1, 64))
+        if group is not None:
+            with pytest.raises(NotImplementedError, match="no gradient"):
+                model(prompt, labels=prompt).loss.backward()
         seen["bf16"] = tiny_models.logits(model.bfloat16())
     return seen
 

@@ -1,0 +1,1 @@
+"""woqgemm inside transformers."""

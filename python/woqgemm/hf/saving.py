@@ -1,0 +1,147 @@
+"""`save_pretrained` for a quantized model, which `woqgemm quantize` also writes through."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+from woqgemm.checkpoints import conversions, packed, staging
+from woqgemm.checkpoints.blueprint import Places
+from woqgemm.core.memory import fitting, is_out_of_memory
+from woqgemm.models import WoqEmbedding, WoqLinear, experts
+from woqgemm.models.linear import StateWithViews
+from woqgemm.models.request import DEFAULT_OPTIONS
+from woqgemm.models.succession import original_of
+from woqgemm.models.tensor_parallel import ParallelExperts, RowParallelLinear
+from woqgemm.models.weight_view import WeightView
+from woqgemm.weights import PackedWeight
+
+
+def save_pretrained(
+    model: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
+) -> None:
+    """transformers' own writes over an earlier model a file at a time, and leaves some of it."""
+    out = Path(save_directory)
+    if kwargs.get("push_to_hub"):
+        kwargs.setdefault("repo_id", out.name)
+    with staging.replacing(out) as folder:
+        write(model, folder, *args, **kwargs)
+
+
+def write(model: Any, folder: Path, *args: Any, **kwargs: Any) -> None:
+    """Into a folder that holds no model. transformers takes the tensors from `stored_form`."""
+    with fitting("a shard to save", "a lower max_shard_size needs less"):
+        try:
+            type(model).save_pretrained(model, folder, *args, **kwargs)
+        except safetensors.SafetensorError as error:
+            if is_out_of_memory(error):
+                raise
+            raise OSError(f"cannot write in {folder.parent}: {error}") from error
+    for config in list(folder.glob("*config.json"))[:1]:
+        for path in folder.glob("*.safetensors"):
+            shutil.copymode(config, path)  # safetensors ignores the umask
+
+
+def formats_of(model: Any) -> list[str]:
+    formats = {layer.format for layer in model.modules() if isinstance(layer, WoqLinear)}
+    blocks = [block for block in model.modules() if isinstance(block, experts.WoqExperts)]
+    return sorted(formats | {weight.format for block in blocks for _, weight in block.weights()})
+
+
+def stored_form(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors to save, and their quantization_config."""
+    contents = _Contents(model)
+    tensors, options, seen = contents.published_floats(), {}, set()
+    for key, (weight, module) in contents.quantized().items():
+        tensors[key] = weight.data.clone() if id(weight.data) in seen else weight.data
+        seen.add(id(weight.data))
+        options[key] = {name: getattr(module, name) for name in DEFAULT_OPTIONS}
+    for name in contents.blocks.keys() - contents.places.expert_keys.keys():
+        tensors |= {f"{name}.{s}": packed.placeholder() for s in experts.STACKS}
+    return tensors, packed.describe(options)
+
+
+class _Contents:
+    """A model's floats, weights and experts, and where a float checkpoint of it has them."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.modules = dict(model.named_modules(remove_duplicate=False))
+        if any(isinstance(m, RowParallelLinear | ParallelExperts) for m in self.modules.values()):
+            raise ValueError("this rank holds only its share of the model; save one loaded whole")
+        self.blocks = {n: m for n, m in self.modules.items() if isinstance(m, experts.WoqExperts)}
+        self.floats: dict[str, Tensor] = {}
+        self.layers: dict[str, WoqLinear] = {}  # by the name of the weight
+        for name, tensor in model.state_dict(destination=StateWithViews()).items():
+            if self._is_held_twice(name):
+                continue
+            if isinstance(tensor, WeightView):
+                self.layers[name] = tensor.layer
+            else:
+                self.floats[name] = tensor
+        self._drop_tied_weights()
+        stand_ins = {n: torch.empty(self._shape(n), device="meta") for n in self.layers}
+        for name, block in self.blocks.items():
+            self.floats |= {f"{name}.{k}": bias for k, bias in experts.biases_of(block).items()}
+            for stack in experts.STACKS:
+                stand_ins[f"{name}.{stack}"] = getattr(original_of(block), stack).detach()
+        self.floats = conversions.without_ties(model, self.floats)
+        stand_ins |= {n: t.to("meta") for n, t in self.floats.items()}
+        self.renamer = conversions.Renamer(model, stand_ins, conversions.rules_of(model))
+        try:  # a rule may ask the model for the shape of its float experts
+            for name, block in self.blocks.items():
+                model.set_submodule(name, original_of(block))
+            published = conversions.as_published(model, stand_ins)
+        finally:
+            for name, block in self.blocks.items():
+                model.set_submodule(name, block)
+        self.places = Places(self.renamer, stand_ins, published, set(self.blocks))
+
+    def _is_held_twice(self, name: str) -> bool:
+        """Experts are taken from their blocks, and an embedding's own table under its name."""
+        parts = name.split(".")
+        owners = [self.modules.get(".".join(parts[:-depth])) for depth in (1, 2, 3)]
+        is_table = isinstance(owners[1], WoqEmbedding) and parts[-2] == "linear"
+        return is_table or any(isinstance(owner, experts.WoqExperts) for owner in owners)
+
+    def _drop_tied_weights(self) -> None:
+        """One that transformers ties is stored once."""
+        for target, source in self.model.all_tied_weights_keys.items():
+            layer, other = self.layers.get(target), self.layers.get(source)
+            if layer is not None and other is not None and layer.packed is other.packed:
+                del self.layers[target]
+
+    def _shape(self, name: str) -> torch.Size:
+        original = original_of(self.modules[name.rpartition(".")[0]])
+        return self.layers[name].packed_weight.shape if original is None else original.weight.shape
+
+    def quantized(self) -> dict[str, tuple[PackedWeight, Any]]:
+        """Each weight and its module, by its key.
+
+        One that a float checkpoint would have fused keeps the model's name.
+        """
+        found: dict[str, tuple[PackedWeight, Any]] = {
+            self.places.keys.get(name, name): (layer.packed_weight, layer)
+            for name, layer in self.layers.items()
+        }
+        for name, block in self.blocks.items():
+            keys = self.places.expert_keys.get(name, {})
+            for part, weight in block.weights():
+                expert, projection = part.split(".")
+                found[keys.get((int(expert), projection), f"{name}.{part}.weight")] = weight, block
+        return found
+
+    def published_floats(self) -> dict[str, Tensor]:
+        """A float weight that would be fused with a quantized one keeps the model's name too."""
+        fused = {name.rsplit(".", 2)[0] for name in self.layers if name not in self.places.keys}
+        kept = {
+            name: tensor
+            for name, tensor in self.floats.items()
+            if name not in self.places.keys and name.rsplit(".", 2)[0] in fused
+        }
+        rest = {name: tensor for name, tensor in self.floats.items() if name not in kept}
+        return conversions.as_published(self.model, rest) | kept
