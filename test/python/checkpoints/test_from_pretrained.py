@@ -7,6 +7,7 @@ import sys
 import pytest
 import reference
 import safetensors.torch
+import small_configs
 import tiny_models
 import torch
 import transformers
@@ -207,3 +208,16 @@ def test_a_mixture_of_experts_compiles_as_one_graph(tmp_path):
     model = woqgemm.from_pretrained(tmp_path, "int4", group_size=32, precision="exact")
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     torch.testing.assert_close(logits(compiled), logits(model), atol=5e-5, rtol=1e-4)
+
+
+def test_experts_that_a_file_has_transposed_are_read_one_at_a_time(tmp_path, monkeypatch):
+    original, _ = small_configs.save_small_model("qwen3_vl_moe", tmp_path)
+    original.save_pretrained(tmp_path, save_original_format=False)
+    tensors = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes())
+    stacks = {key: t.mT.contiguous() for key, t in tensors.items() if key.endswith("_proj")}
+    safetensors.torch.save_file(tensors | stacks, tmp_path / "model.safetensors")
+    expected = woqgemm.quantize_model(type(original).from_pretrained(tmp_path)).state_dict()
+    monkeypatch.setattr(transformers.core_model_loading.Transpose, "convert", None)
+    found = woqgemm.from_pretrained(tmp_path).state_dict()
+    assert stacks
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
