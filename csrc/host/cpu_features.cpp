@@ -72,11 +72,11 @@ int model_number_of_cpu() {
   return static_cast<int>((id >> 4 & 15U) | (id >> 12 & 0xF0U));
 }
 
-const Target& target_of_host(bool avx512) {
+Target target_of_host(bool avx512) {
   const Leaf zero = cpuid(0);
   const uint32_t vendor[] = {zero.ebx, zero.edx, zero.ecx};
   return target_of_cpu({reinterpret_cast<const char*>(vendor), sizeof(vendor)}, family_of_cpu(),
-                       model_number_of_cpu(), avx512);
+                       model_number_of_cpu(), avx512, static_cast<int>(cpuid(1).eax & 15U));
 }
 
 std::string model_of_cpu() {
@@ -94,7 +94,7 @@ std::string model_of_cpu() {
 #else
 
 uint32_t isas_of_cpu() { return bit_of(Isa::kPortable); }
-const Target& target_of_host(bool /*avx512*/) { return default_target(); }
+Target target_of_host(bool /*avx512*/) { return default_target(); }
 std::string model_of_cpu() { return "not x86-64"; }
 
 #endif

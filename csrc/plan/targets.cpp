@@ -34,7 +34,10 @@ const char* name_of_amd(int family, bool avx512) {
   return !avx512 ? "zen3" : family == 0x19 ? "zen4" : "zen5";
 }
 
-const char* name_of_intel(int model) {
+const char* name_of_intel(int family, int model) {
+  if (family == 0x13) return "granite-rapids";  // Diamond Rapids
+  if (family == 0x12) return "alder-lake";      // Nova Lake
+  if (family != 6) return "default";
   const auto among = [&](std::initializer_list<int> models) {
     return std::find(models.begin(), models.end(), model) != models.end();
   };
@@ -42,7 +45,17 @@ const char* name_of_intel(int model) {
   if (among({0x6A, 0x6C, 0x7D, 0x7E, 0x8C, 0x8D, 0xA7})) return "ice-lake";
   if (among({0x8F, 0xCF})) return "sapphire-rapids";
   if (among({0xAD, 0xAE})) return "granite-rapids";
-  return among({0x97, 0x9A, 0xAA, 0xAC, 0xB7, 0xBA, 0xBF}) ? "alder-lake" : "default";
+  const bool hybrid = among({0x97, 0x9A, 0xAA, 0xAC, 0xB7, 0xBA, 0xBF, 0xD7}) ||  // Alder Lake on
+                      among({0xB5, 0xC5, 0xC6, 0xBD, 0xCC, 0xD5});  // Arrow, Lunar, Panther Lake
+  // Sierra and Clearwater Forest and their like have only the hybrids' small cores.
+  return hybrid || among({0xAF, 0xB6, 0xBE, 0xDD}) ? "alder-lake" : "default";
+}
+
+// Whether this is the server CPU that its row was measured on, with all its instructions in use.
+bool was_measured(bool amd, int family, int model, int stepping, bool avx512) {
+  if (amd && family == 0x19 && model < 0x10) return true;               // Milan
+  if (amd) return avx512 && model < (family == 0x19 ? 0x20 : 0x10);     // Genoa, Turin
+  return avx512 && (model == 0x6A || (model == 0x55 && stepping < 5));  // then comes Cascade Lake
 }
 
 }  // namespace
@@ -58,10 +71,13 @@ const Target& target_named(const char* what, std::string_view name) {
   refuse(what, " must be one of ", names);
 }
 
-const Target& target_of_cpu(std::string_view vendor, int family, int model, bool avx512) {
-  if (vendor == "AuthenticAMD") return target_named("target", name_of_amd(family, avx512));
-  if (vendor == "GenuineIntel" && family == 6) return target_named("target", name_of_intel(model));
-  return default_target();
+Target target_of_cpu(std::string_view vendor, int family, int model, bool avx512, int stepping) {
+  const bool amd = vendor == "AuthenticAMD";
+  if (!amd && vendor != "GenuineIntel") return default_target();
+  Target target =
+      target_named("target", amd ? name_of_amd(family, avx512) : name_of_intel(family, model));
+  target.measured = target.measured && was_measured(amd, family, model, stepping, avx512);
+  return target;
 }
 
 }  // namespace woq

@@ -46,8 +46,9 @@ const Target& default_target();
 // Refuses an unknown name.
 const Target& target_named(const char* what, std::string_view name);
 
-// By the vendor string, family and model of CPUID, and whether AVX-512 may be used.
-const Target& target_of_cpu(std::string_view vendor, int family, int model, bool avx512);
+// The row of a CPU or of its nearest relative, by what CPUID says and whether AVX-512 may be used.
+// A relative's row does not count as measured.
+Target target_of_cpu(std::string_view vendor, int family, int model, bool avx512, int stepping = 0);
 
 }  // namespace woq
 

@@ -315,6 +315,27 @@ TEST(Targets, AKnownCpuGetsItsRowAndAnyOtherTheDefault) {
   EXPECT_THROW(target_named("target", "zen"), std::invalid_argument);
 }
 
+TEST(Targets, ALaterCpuGetsItsNearestRelativesRow) {
+  for (const int model : {0xC6, 0xBD, 0xCC, 0xAF}) {  // Arrow, Lunar, Panther Lake; Sierra Forest
+    EXPECT_STREQ(target_of_cpu("GenuineIntel", 6, model, false).name, "alder-lake") << model;
+  }
+  EXPECT_STREQ(target_of_cpu("GenuineIntel", 19, 1, true).name, "granite-rapids");
+  EXPECT_STREQ(target_of_cpu("AuthenticAMD", 0x1A, 0x50, true).name, "zen5");
+}
+
+TEST(Targets, OnlyTheCpuThatWasMeasuredSaysSo) {
+  EXPECT_TRUE(target_of_cpu("AuthenticAMD", 0x19, 0x01, false).measured);
+  EXPECT_TRUE(target_of_cpu("AuthenticAMD", 0x19, 0x11, true).measured);
+  EXPECT_TRUE(target_of_cpu("AuthenticAMD", 0x1A, 0x02, true).measured);
+  EXPECT_TRUE(target_of_cpu("GenuineIntel", 6, 0x55, true, 4).measured);
+  EXPECT_TRUE(target_of_cpu("GenuineIntel", 6, 0x6A, true).measured);
+  EXPECT_FALSE(target_of_cpu("AuthenticAMD", 0x1A, 0x50, true).measured);   // Zen 6
+  EXPECT_FALSE(target_of_cpu("AuthenticAMD", 0x1A, 0x02, false).measured);  // held to AVX2
+  EXPECT_FALSE(target_of_cpu("GenuineIntel", 6, 0x55, true, 7).measured);   // Cascade Lake
+  EXPECT_FALSE(target_of_cpu("GenuineIntel", 6, 0x8C, true).measured);      // Tiger Lake
+  EXPECT_FALSE(target_of_cpu("GenuineIntel", 6, 0x8F, true).measured);      // Sapphire Rapids
+}
+
 TEST(Targets, TheRowDecidesWhereAFoldTakesOver) {
   Machine machine = described(1);
   machine.isas = isas_up_to(Isa::kAvx512);
