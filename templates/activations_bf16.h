@@ -52,5 +52,8 @@ Remainder convert_row(float* x, int32_t depth, const Conversion& how, std::byte*
   }
   // A tile reads the whole of the last line, and zero in B would not cancel a NaN there.
   if (2 * depth % kLineBytes != 0) store_narrowed<int16_t>(values + 2 * depth, VI{});
-  return {static_cast<int32_t>(end - outliers), 0};
+  RowSurvey survey(depth);
+  for (int k = 0; how.surveys && k < depth; k += kLanes) survey.add(load<VF>(x + k), k, 0);
+  return {static_cast<int32_t>(end - outliers),
+          how.surveys ? survey.finish(x, depth, how) : RowCheck{}};
 }

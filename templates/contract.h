@@ -11,7 +11,7 @@
 
 namespace woq::kernel {
 
-inline constexpr int32_t kContractVersion = 2;
+inline constexpr int32_t kContractVersion = 3;
 
 inline constexpr int kPanel = 16;      // columns: one 32-bit word of each fills a cache line
 inline constexpr int kLineBytes = 64;  // one row of a panel
@@ -107,12 +107,61 @@ struct Conversion {
   // 0 asks for no such guard.
   float guard_ratio;
   bool power_of_two;  // scale by a power of two, which keeps short significands exact
+  bool surveys;       // make a RowCheck
+  bool has_offsets;   // which are applied to the sums
+};
+
+// What one row of x asks of the sums of a product: see csrc/runtime/sum_check.h. A column's top is
+// no less than the magnitude of any of its weights.
+struct RowCheck {
+  static constexpr int kSamples = 16;
+  static constexpr int kPrefixes = 3;  // of 64, 128 and 256 values of k
+  static constexpr int kShortestPrefix = 64;
+  static constexpr float kFullWeight = 0.125F;  // of the top
+
+  // A sum is accurate if one of these holds, in units of its column's top:
+  float sum_floor;     // its magnitude is at least this;
+  float sample_floor;  // the |x| |w| of the samples add up to this;
+  float floor;         // those of the first k values add up to this,
+  float slope;         // and to k times this.
+  // The last holds if the weights of a prefix fall short of full ones by no more than so many.
+  float shortfalls[kPrefixes];
+  // The bits of some of the largest magnitudes of x, with k in place of their sample_k_bits.
+  int32_t samples[kSamples];
+};
+
+static constexpr int32_t sample_k_bits(int32_t depth) {
+  return static_cast<int32_t>(~0U >> __builtin_clz(depth - 1));
+}
+
+// The sums of one row of a panel that have not shown that they are accurate.
+struct Suspect {
+  int32_t row;
+  int32_t panel;
+  uint32_t columns;  // a bit for each
+};
+
+// These take a product whose sums are finished, and a RowCheck for each of its rows. Its lines of
+// codes are dense, and so are the spans of a panel's parameters.
+struct CheckStages {
+  // Writes the columns' tops, and the sums that are under their floors. Returns their count. It
+  // first clears whole rows by their prefixes, while `scan_rows` or more are left for each shortest
+  // prefix that it must read. Only that, and 8-bit floats, need the codes to be there.
+  int32_t (*find_suspects)(const Product& product, const RowCheck* checks, int32_t scan_rows,
+                           int32_t* rows, float* tops, Suspect* suspects);
+  // Drops those that the first `samples`, a multiple of four, clear. Returns how many are left.
+  int32_t (*clear_suspects)(const Product& product, const RowCheck* checks, const float* tops,
+                            int32_t samples, Suspect* suspects, int32_t count);
+  // Multiplies the row's `x` by the weights in fp32, and replaces the sums that stay under the
+  // floor.
+  void (*recompute)(const Product& product, const float* x, const RowCheck& check,
+                    const float* tops, Suspect suspect);
 };
 
 // What converting a row leaves out.
 struct Remainder {
   int32_t outliers;
-  float noise;  // the sum of the squares of what rounding to 16-bit integers took from the values
+  RowCheck check;  // if it was asked for
 };
 
 // A null stage in a generated table stands for the library's own.
@@ -154,6 +203,8 @@ struct MultiplyStages {
   // many of the first panels they multiplied; the runtime packs the rest.
   int32_t (*multiply_nk)(const Product& product) = nullptr;
   int32_t (*multiply_kn)(const Product& product) = nullptr;
+  // The library's fp32 engines have these, and lend them to the others.
+  const CheckStages* check = nullptr;
 };
 
 // The longest run of k that divides kMaxBlock and lies within one group. group_size 0 is a row.

@@ -42,6 +42,12 @@ bool may_round_weights(const Problem& problem) {
   return as_auto && bits_to_keep(problem) == 8;
 }
 
+// The same before the offsets are added, which could cancel all of a value but its error.
+bool may_round_values(const Problem& problem) {
+  return may_round_weights(problem) &&
+         (!problem.has_offsets || problem.precision == Precision::kInt8);
+}
+
 bool is_on_a_grid(Format format) {
   const auto& values = info_of(format).values;
   return std::all_of(std::begin(values), std::end(values),
@@ -61,7 +67,7 @@ bool permits(const Problem& problem, const Engine& engine) {
   const Precision precision = problem.precision;
   switch (engine.arithmetic) {
     case Arithmetic::kInt16:
-      if (!is_on_a_grid(problem.format) && !may_round_weights(problem)) return false;
+      if (!is_on_a_grid(problem.format) && !may_round_values(problem)) return false;
       if (problem.x_is_mxfp4) return x_is_small_integers(problem) && is_on_a_grid(problem.format);
       return precision == Precision::kAuto ? bits_to_keep(problem) < 16
                                            : precision != Precision::kExact;
@@ -74,8 +80,8 @@ bool permits(const Problem& problem, const Engine& engine) {
     case Arithmetic::kBf16:
     case Arithmetic::kFoldedBf16:
       return (problem.x_dtype == DType::kBFloat16 || precision == Precision::kBf16) &&
-             (may_round_weights(problem) ||
-              bf16_operands_are_exact(problem, engine.arithmetic == Arithmetic::kFoldedBf16));
+             ((engine.folds() ? may_round_weights(problem) : may_round_values(problem)) ||
+              bf16_operands_are_exact(problem, engine.folds()));
     default:
       return engine.arithmetic == Arithmetic::kFp32;
   }
@@ -140,11 +146,8 @@ bool can_serve(const Engine& engine, const Problem& problem, const Machine& mach
          engine.takes(problem.format) && permits(problem, engine);
 }
 
-float largest_value(Format format) {
-  const FormatInfo& info = info_of(format);
-  if (info.map != ValueMap::kTable) return static_cast<float>(1 << (info.bits - 1));
-  const auto [low, high] = std::minmax_element(std::begin(info.values), std::end(info.values));
-  return (*high - *low) / 2;
+bool applies_offsets(const Problem& problem, const Engine& engine) {
+  return problem.has_offsets && !engine.folds();
 }
 
 int64_t least_rows(const Engine& engine, const Problem& problem, const Machine& machine) {
@@ -186,9 +189,11 @@ Numerics numerics_for(const Problem& problem, const Engine& engine) {
     // The largest value gets 15 bits, so a value that is 2^(15 - b) times smaller keeps b.
     const int bits = problem.precision == Precision::kAuto ? bits_to_keep(problem) : 8;
     numerics.guard_ratio = static_cast<float>(1 << (15 - bits));
-    if (problem.precision != Precision::kInt8) numerics.least_sum = bits == 8 ? 0x1p10F : 0x1p12F;
     numerics.power_of_two = problem.x_dtype != DType::kFloat32;
   }
+  const bool rounds_x = engine.unfolded() == Arithmetic::kInt16 && !x_is_small_integers(problem);
+  numerics.checks_sums =
+      problem.precision != Precision::kInt8 && (rounds_x || applies_offsets(problem, engine));
   const int64_t shortest = engine.uses_tiles() ? kShortestTileSegment : kShortestSegment;
   const int64_t wanted = std::clamp<int64_t>(ceil_div(problem.depth, shortest), 1, kMaxSegments);
   numerics.segment =

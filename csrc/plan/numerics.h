@@ -14,8 +14,8 @@ const Engine& choose_engine(const Problem& problem, const Machine& machine);
 
 Numerics numerics_for(const Problem& problem, const Engine& engine);
 
-// Half the range of a format's values, before they are scaled.
-float largest_value(Format format);
+// Whether the engine adds offsets to each block's sums, where they may cancel.
+bool applies_offsets(const Problem& problem, const Engine& engine);
 
 // The fewest rows of x for which the engine is worth choosing.
 int64_t least_rows(const Engine& engine, const Problem& problem, const Machine& machine);

@@ -48,7 +48,7 @@ struct Numerics {
   int32_t block = 0;  // see kernel::Conversion
   float guard_ratio = 0;
   bool power_of_two = false;
-  float least_sum = 0;  // over the noise of rounding x, or 0 for any: see runtime/sum_check.h
+  bool checks_sums = false;  // see runtime/sum_check.h
   // K is cut into segments. Each is summed from zero, and they are added in order.
   int64_t segment = 0;
   int32_t segments = 0;

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <tuple>
 
+#include "plan/numerics.h"
 #include "runtime/prefetch.h"
 #include "weight/row.h"
 
@@ -48,6 +49,19 @@ void prefetch_x(const Setup& setup, int64_t job_row, int segment) {
                  setup.segment_depth(segment) * size);
 }
 
+kernel::Conversion conversion_for(const Setup& setup) {
+  const Numerics& numerics = setup.plan.numerics;
+  return {numerics.block,
+          info_of(setup.problem.format).bits == 8 ? 4 : 8,
+          setup.stages.bias,
+          setup.stages.unit,
+          setup.stages.reach,
+          numerics.guard_ratio,
+          numerics.power_of_two,
+          numerics.checks_sums,
+          applies_offsets(setup.problem, *numerics.engine)};
+}
+
 }  // namespace
 
 void read_x(const Setup& setup, int64_t job_row, int segment, float* out) {
@@ -68,14 +82,6 @@ void read_x(const Setup& setup, int64_t job_row, int segment, float* out) {
   }
 }
 
-kernel::Conversion conversion_for(const Problem& problem, const Numerics& numerics,
-                                  const kernel::MultiplyStages& stages) {
-  return {numerics.block,       info_of(problem.format).bits == 8 ? 4 : 8,
-          stages.bias,          stages.unit,
-          stages.reach,         numerics.guard_ratio,
-          numerics.power_of_two};
-}
-
 void read_as_fp32(const kernel::DataStages& data, const ConstMatrix& matrix, int64_t row,
                   int64_t col, int64_t count, float* out) {
   int64_t done = matrix.col_stride == 1 ? count / kStep * kStep : 0;
@@ -92,7 +98,7 @@ ConvertedX::ConvertedX(const Setup& setup, int64_t rows, ScratchLayout& shared,
                        ScratchLayout& sparse, ScratchLayout& per_thread)
     : setup_(setup), rows_(rows) {
   const Numerics& numerics = setup.plan.numerics;
-  how_ = conversion_for(setup.problem, numerics, setup.stages);
+  how_ = conversion_for(setup);
   blocks_at_ = numerics.segment * numerics.engine->value_bytes;
   const int64_t row_bytes =
       blocks_at_ + numerics.segment / numerics.block * int64_t{sizeof(kernel::XBlock)};
@@ -102,6 +108,7 @@ ConvertedX::ConvertedX(const Setup& setup, int64_t rows, ScratchLayout& shared,
   const int64_t pieces = rows * numerics.segments;
   rows_of_x_ = shared.add<std::byte>((pieces + (tiles ? kernel::kTileRows - 1 : 0)) * lda_);
   leftovers_ = shared.add<Leftovers>(pieces);
+  checks_ = shared.add<kernel::RowCheck>(how_.surveys ? pieces : 0);
   outliers_ = sparse.add<kernel::Outlier>(pieces * numerics.segment);
   widened_ = per_thread.add<float>(numerics.segment);
   found_ = per_thread.add<kernel::Outlier>(numerics.segment);
@@ -110,9 +117,10 @@ ConvertedX::ConvertedX(const Setup& setup, int64_t rows, ScratchLayout& shared,
 bool ConvertedX::serves(const Setup& other) const {
   const auto fields = [](const Setup& setup) {
     const Numerics& numerics = setup.plan.numerics;
-    const kernel::Conversion how = conversion_for(setup.problem, numerics, setup.stages);
+    const kernel::Conversion how = conversion_for(setup);
     return std::tuple(numerics.engine, setup.problem.depth, how.block, how.codes_per_word, how.bias,
-                      how.unit, how.reach, how.guard_ratio, how.power_of_two);
+                      how.unit, how.reach, how.guard_ratio, how.power_of_two, how.surveys,
+                      how.has_offsets);
   };
   return !setup_.problem.reordered && !other.problem.reordered && fields(setup_) == fields(other);
 }
@@ -129,8 +137,9 @@ void ConvertedX::convert(int64_t job_row, int64_t row, int segment,
   // Found on this thread's own memory, so that `sparse` stays untouched if there are few.
   kernel::Outlier* const found = found_.in(thread_scratch);
   Leftovers& left = leftovers_.in(shared_)[at];
-  left = {setup_.stages.convert(widened, depth, how_, values, blocks, found), {}};
-  const int32_t count = left.remainder.outliers;
+  const auto [count, check] = setup_.stages.convert(widened, depth, how_, values, blocks, found);
+  left = {count, {}};
+  if (how_.surveys) checks_.in(shared_)[at] = check;
   std::copy_n(found, count, count <= Leftovers::kNear ? left.near : outliers(row, segment));
 }
 

@@ -11,7 +11,7 @@ namespace woq {
 struct alignas(64) Leftovers {
   static constexpr int kNear = 4;
 
-  kernel::Remainder remainder;
+  int32_t outliers;
   kernel::Outlier near[kNear];  // the outliers, if there are no more than this
 };
 
@@ -43,6 +43,11 @@ class ConvertedX {
     return leftovers_.in(shared_)[index(row, segment)];
   }
 
+  // Those of the following rows come after it.
+  const kernel::RowCheck* checks(int64_t row, int segment) const {
+    return checks_.in(shared_) + index(row, segment);
+  }
+
   // Where there are more than Leftovers holds.
   kernel::Outlier* outliers(int64_t row, int segment) const {
     return outliers_.in(sparse_) + index(row, segment) * setup_.plan.numerics.segment;
@@ -58,6 +63,7 @@ class ConvertedX {
   int64_t blocks_at_;  // bytes into a row
   Slot<std::byte> rows_of_x_;
   Slot<Leftovers> leftovers_;
+  Slot<kernel::RowCheck> checks_;
   Slot<kernel::Outlier> outliers_;
   Slot<float> widened_;
   Slot<kernel::Outlier> found_;
@@ -67,10 +73,6 @@ class ConvertedX {
 
 // Reads a segment of a row of the job as fp32, in the order of the weight's slots.
 void read_x(const Setup& setup, int64_t job_row, int segment, float* out);
-
-// How `stages` want x, in blocks of the given numerics.
-kernel::Conversion conversion_for(const Problem& problem, const Numerics& numerics,
-                                  const kernel::MultiplyStages& stages);
 
 // Reads `count` elements of a row as fp32, and pads them with zeros to a multiple of kStep.
 void read_as_fp32(const kernel::DataStages& data, const ConstMatrix& matrix, int64_t row,

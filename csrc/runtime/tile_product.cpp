@@ -162,9 +162,7 @@ void TileProduct::multiply_segment(const Tile& tile, const WeightView& weight, i
   }
 
   add_outliers(tile, piece, product, /*gathered=*/done == 0, scratch);
-  if (!check_.finds_loss(tile.chunk_row, segment, product, scratch)) return;
-  if (done != 0) reader_.read_codes(piece, 0, product.depth, scratch, product.b);
-  check_.mend(tile.row, tile.chunk_row, segment, product, scratch);
+  check_.mend(tile.row, tile.chunk_row, reader_, piece, product, /*gathered=*/done == 0, scratch);
 }
 
 // They go to the kernel in batches over the rows, so that the misses of one overlap the next's.
@@ -174,16 +172,15 @@ void TileProduct::add_outliers(const Tile& tile, const WeightPiece& piece, Produ
   int32_t count = 0;
   for (int32_t row = 0; row < tile.rows; ++row) {
     const Leftovers& left = x_.leftovers(tile.chunk_row + row, piece.segment);
-    if (left.remainder.outliers <= Leftovers::kNear) {
+    if (left.outliers <= Leftovers::kNear) {
       for (int i = 0; i < Leftovers::kNear; ++i) {
         batch[count + i] = {left.near[i].k, left.near[i].value, row};
       }
     } else {
       const kernel::Outlier* far = x_.outliers(tile.chunk_row + row, piece.segment);
-      for (int i = 0; i < left.remainder.outliers; ++i)
-        batch[count + i] = {far[i].k, far[i].value, row};
+      for (int i = 0; i < left.outliers; ++i) batch[count + i] = {far[i].k, far[i].value, row};
     }
-    count += left.remainder.outliers;
+    count += left.outliers;
     if (count < (row + 1 < tile.rows ? kOutlierBatch : 1)) continue;
     for (int32_t i = 0, last = -1; !gathered && i < count; ++i) {
       const int32_t step = batch[i].k / kernel::kStep;

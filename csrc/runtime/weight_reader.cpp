@@ -198,4 +198,19 @@ void WeightReader::read_codes(const WeightPiece& piece, int32_t k, int32_t depth
   b.panel_stride = gathered_panel_bytes_ / 4;
 }
 
+void WeightReader::read_one_code(const WeightPiece& piece, int32_t panel, int32_t k,
+                                 std::byte* scratch, kernel::BTile& b) const {
+  const ConstMatrix codes = piece.weight.plain().codes;
+  const int bits = piece.weight.layout().format().bits;
+  const int64_t column = piece.col + int64_t{panel} * kPanel;
+  const int64_t columns = std::min<int64_t>(kPanel, piece.weight.n() - column);
+  const int64_t byte = k * bits / 8;
+  const std::byte* const from =
+      address_of(codes, column, setup_.segment_start(piece.segment) * bits / 8 + byte);
+  b = {gathered_codes_.in(scratch), kPanel, gathered_panel_bytes_ / 4, b.groups};
+  std::byte* const to = gathered_codes_.in(scratch) + panel * gathered_panel_bytes_ +
+                        byte / 4 * kernel::kLineBytes + byte % 4;
+  for (int64_t j = 0; j < columns; ++j) to[4 * j] = from[j * codes.row_stride];
+}
+
 }  // namespace woq

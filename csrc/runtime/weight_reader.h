@@ -27,6 +27,10 @@ class WeightReader {
   void read_codes(const WeightPiece& piece, int32_t k, int32_t depth, std::byte* scratch,
                   kernel::BTile& b) const;
 
+  // The same for one k of one panel, of a weight that is in place and packs by transposing.
+  void read_one_code(const WeightPiece& piece, int32_t panel, int32_t k, std::byte* scratch,
+                     kernel::BTile& b) const;
+
  private:
   void read_parameter(const WeightPiece& piece, int parameter, int64_t spans,
                       std::byte* scratch) const;

@@ -88,6 +88,13 @@ WOQ_INLINE int32_t sum_lanes(VI v) {
   return _mm_cvtsi128_si32(_mm_add_epi32(sum, _mm_shuffle_epi32(sum, 0xB1)));
 }
 
+WOQ_INLINE VF larger_magnitude(VF a, VF b) { return larger(magnitude_of(a), magnitude_of(b)); }
+WOQ_INLINE VF smaller_magnitude(VF a, VF b) { return smaller(magnitude_of(a), magnitude_of(b)); }
+
+WOQ_INLINE uint32_t lanes_below(VF a, VF b) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_LT_OQ));
+}
+
 WOQ_INLINE int32_t largest_lane(VI v) {
   __m128i largest = _mm_max_epi32(low_half(v), high_half(v));
   largest = _mm_max_epi32(largest, _mm_shuffle_epi32(largest, 0x4E));

@@ -120,6 +120,11 @@ WOQ_INLINE int32_t sum_lanes(VI v) {
   return combine_lanes(v, [](VI a, VI b) { return a + b; });
 }
 
+WOQ_INLINE VF larger_magnitude(VF a, VF b) { return _mm512_range_ps(a, b, 0b1011); }
+WOQ_INLINE VF smaller_magnitude(VF a, VF b) { return _mm512_range_ps(a, b, 0b1010); }
+
+WOQ_INLINE uint32_t lanes_below(VF a, VF b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
+
 WOQ_INLINE int32_t largest_lane(VI v) {
   return combine_lanes(v, [](VI a, VI b) { return larger(a, b); });
 }

@@ -54,6 +54,17 @@ WOQ_INLINE int32_t largest_lane(VI v) {
   return largest;
 }
 
+// Of magnitudes. Where one is NaN, the result is either.
+WOQ_INLINE VF larger_magnitude(VF a, VF b) { return larger(magnitude_of(a), magnitude_of(b)); }
+WOQ_INLINE VF smaller_magnitude(VF a, VF b) { return smaller(magnitude_of(a), magnitude_of(b)); }
+
+// A bit for each lane in which a < b.
+WOQ_INLINE uint32_t lanes_below(VF a, VF b) {
+  uint32_t bits = 0;
+  for (int i = 0; i < kLanes; ++i) bits |= uint32_t{a[i] < b[i]} << i;
+  return bits;
+}
+
 // Loads kLanes narrow integers, one to a lane.
 template <typename Narrow>
 WOQ_INLINE VI load_widened(const std::byte* from) {

@@ -39,6 +39,8 @@ WOQ_INLINE VU splat(uint32_t value) { return value - VU{}; }
 WOQ_INLINE VF to_float(VI v) { return __builtin_convertvector(v, VF); }
 WOQ_INLINE VI truncate_to_int(VF v) { return __builtin_convertvector(v, VI); }
 
+WOQ_INLINE VF magnitude_of(VF v) { return as<VF>(as<VI>(v) & 0x7FFFFFFF); }
+
 // Not std::min: the linker could hand this unit's copy, with wide instructions, to baseline code.
 template <typename T>
 WOQ_INLINE T smaller(T a, T b) {

@@ -19,9 +19,9 @@ class GroupFold {
     }
     most = larger(most, as<VU8>(as<VU>(most) >> 16));
     most = larger(most, as<VU8>(as<VU>(most) >> 8));
-    const auto magnitude = [](VF v) { return as<VF>(as<VI>(v) & 0x7FFFFFFF); };
     const VF value = Codes::fp32(as<VU>(most), 0) * (Codes::kFp32Unit / kUnitsInTop);
-    return as<VI>(multiply_add(value, magnitude(scale_), magnitude(offset_) * (1 / kUnitsInTop))) &
+    return as<VI>(multiply_add(value, magnitude_of(scale_),
+                               magnitude_of(offset_) * (1 / kUnitsInTop))) &
            0x7FFFFFFF;
   }
 

@@ -1,3 +1,11 @@
+// The weight of an fp32 operand, whose parameters are at `at`.
+WOQ_INLINE VF weight_of(VF operand, const GroupTile& groups, int64_t at, bool zeros, bool offsets) {
+  VF w = operand * Codes::kFp32Unit;
+  if (zeros) w -= load<VF>(groups.zeros + at);
+  const VF scale = load<VF>(groups.scales + at);
+  return offsets ? multiply_add(w, scale, load<VF>(groups.offsets + at)) : w * scale;
+}
+
 // Each outlier of x times its row of B, in fp32.
 template <bool kAsymmetric>
 WOQ_INLINE void add_outlier(const Product& p, Outlier outlier) {
@@ -13,10 +21,9 @@ WOQ_INLINE void add_outlier(const Product& p, Outlier outlier) {
        c += kPanel, unit += panel_bytes, at += groups.panel_stride) {
     WOQ_UNROLL
     for (int j = 0; j < kPanel; j += kLanes) {
-      VF w = Codes::fp32(Codes::load_code(unit + 4 * j, line_bytes, i), 0) * Codes::kFp32Unit;
-      if (kAsymmetric && groups.zeros != nullptr) w -= load<VF>(groups.zeros + at + j);
-      w *= load<VF>(groups.scales + at + j);
-      if (kAsymmetric && groups.offsets != nullptr) w += load<VF>(groups.offsets + at + j);
+      const VF w = weight_of(Codes::fp32(Codes::load_code(unit + 4 * j, line_bytes, i), 0), groups,
+                             at + j, kAsymmetric && groups.zeros != nullptr,
+                             kAsymmetric && groups.offsets != nullptr);
       store(c + j, multiply_add(x, w, load<VF>(c + j)));
     }
   }

@@ -53,6 +53,38 @@ class Accuracy : public IsaTest {
       return error < limit ? "" : "the relative error is " + testing::PrintToString(error);
     });
   }
+
+  // In every format, each output is within 1% of the sum of its terms' magnitudes, as in dense
+  // bf16.
+  template <typename X, typename W>
+  static void expect_no_loss(int64_t m, X x, W w) {
+    constexpr int64_t kN = 20;
+    constexpr int64_t kK = 256;
+    Tensor values(DType::kFloat32, kN, kK);
+    values.generate(w);
+    for (int id = 0; id < kFormatCount; ++id) {
+      const auto format = static_cast<Format>(id);
+      Spec spec = shaped(m, kN, kK);
+      spec.weight.format = format;
+      Call call(spec);
+      call.x.generate(x);
+      for (const bool second : {false, true}) {
+        call.spec.packed = second;
+        call.weight = quantized(values, format, !second || !facts_of(format).takes_zeros);
+        const ReferenceWeight weight(call.weight);
+        std::vector<double> sums(m * kN);
+        std::vector<double> bounds(m * kN);
+        for (int64_t i = 0; i < m * kN; ++i) {
+          for (int64_t k = 0; k < kK; ++k) {
+            const double term = call.x.get(i / kN, k) * weight.values[i % kN * kK + k];
+            sums[i] += term;
+            bounds[i] += 0.006 * std::fabs(term);  // rounding y adds the rest
+          }
+        }
+        expect_each(call, [&] { return find_error(call.y, sums, bounds); });
+      }
+    }
+  }
 };
 WOQ_FOR_EACH_ISA(Accuracy);
 
@@ -133,6 +165,37 @@ TEST_P(Accuracy, PrunedColumnsUnderLargeValuesKeepTheTypicalError) {
       expect_typical_error(call, 2e-3 * std::sqrt(2));
     }
   }
+}
+
+// Columns have 1, 2 or 32 weights where x is small, and ordinary neighbours.
+TEST_P(Accuracy, AColumnThatMeetsOnlySmallValuesOfXSurvives) {
+  Random random(1);
+  expect_no_loss(
+      6,
+      [&](int64_t m, int64_t k) {
+        return k % 8 == 5 ? 1e-3 * power_of_two(2 * static_cast<int>(m)) : 100 + random.bell();
+      },
+      [&](int64_t n, int64_t k) -> double {
+        if (n == 3 || n == 19) return k == 5 + 8 * n ? 1 : 0;
+        if (n == 4) return k == 5 || k == 141 ? 0.3 : 0;
+        if (n == 5) return k % 8 == 5 ? 1 : 0;
+        return n == 6 ? (k == 5 ? 1 : 1e-6 * random.bell()) : random.bell();
+      });
+}
+
+// Each group has one large weight, which x avoids. Rows have one value, two, or all the others.
+TEST_P(Accuracy, ARowThatMeetsOnlySmallWeightsSurvives) {
+  Random random(1);
+  expect_no_loss(
+      6,
+      [&](int64_t m, int64_t k) -> double {
+        if (m < 4) return k == 41 * m + 1 || (m == 3 && k == 7) ? 1.5 : 0;
+        return k % 16 == 0 ? 0 : m == 4 ? 1 : random.bell();
+      },
+      [&](int64_t n, int64_t k) {
+        if (k % 16 == 0) return k % 128 == 0 ? 3.3 : 0.5;
+        return n % 3 == 0 ? 0.004 : (n % 3 == 1 ? 0.004 : 0.1) * random.bell();
+      });
 }
 
 // x is zero under the large groups, so a fold that rounded the small ones to their unit would show.

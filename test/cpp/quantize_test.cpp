@@ -8,26 +8,6 @@
 namespace woq::test {
 namespace {
 
-Weight quantized(const Tensor& values, Format format, bool symmetric = true) {
-  QuantizeOptions options;
-  options.group_size = 32;
-  options.symmetric = symmetric;
-  const QuantizedWeight shape = describe_quantized(values.view(), format, options);
-  Weight weight;
-  weight.format = format;
-  weight.group_size = shape.group_size;
-  weight.in_features = shape.in_features;
-  weight.codes = Tensor::like(shape.codes);
-  weight.scales = Tensor::like(shape.scales);
-  weight.zeros = Tensor::like(shape.zeros);
-  WeightBuffers out;
-  out.codes = weight.codes.view();
-  out.scales = weight.scales.view();
-  out.zeros = weight.zeros.view();
-  quantize(values.view(), format, out, options);
-  return weight;
-}
-
 TEST(Quantize, ARowOfZerosStaysZero) {
   Tensor values(DType::kBFloat16, 2, 45);
   values.fill(0);

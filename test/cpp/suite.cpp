@@ -1,5 +1,7 @@
 #include "suite.h"
 
+#include <woq/quantize.h>
+
 namespace woq::test {
 
 std::vector<Plan> IsaTest::plans_of(const Runner& runner) {
@@ -74,6 +76,26 @@ std::vector<Spec> variants_of(const Spec& spec) {
     }
   }
   return variants;
+}
+
+Weight quantized(const Tensor& values, Format format, bool symmetric) {
+  QuantizeOptions options;
+  options.group_size = facts_of(format).group_size != 0 ? 0 : 32;
+  options.symmetric = symmetric;
+  const QuantizedWeight shape = describe_quantized(values.view(), format, options);
+  Weight weight;
+  weight.format = format;
+  weight.group_size = shape.group_size;
+  weight.in_features = shape.in_features;
+  weight.codes = Tensor::like(shape.codes);
+  weight.scales = Tensor::like(shape.scales);
+  weight.zeros = Tensor::like(shape.zeros);
+  WeightBuffers out;
+  out.codes = weight.codes.view();
+  out.scales = weight.scales.view();
+  out.zeros = weight.zeros.view();
+  quantize(values.view(), format, out, options);
+  return weight;
 }
 
 void fill_with_ones(Weight& weight) {

@@ -37,6 +37,9 @@ Spec shaped(int64_t m, int64_t n, int64_t k);
 // `spec` in each format, packed and in place, with `auto` and `exact`.
 std::vector<Spec> variants_of(const Spec& spec);
 
+// In groups of 32, unless the format has its own.
+Weight quantized(const Tensor& values, Format format, bool symmetric = true);
+
 // Gives a weight without zeros or offsets the value 1 everywhere, with scales of 1.
 void fill_with_ones(Weight& weight);
 

@@ -23,6 +23,7 @@ from woqgemm import WoqLinear, woq_linear
 BF16 = torch.bfloat16
 every_format = pytest.mark.parametrize("format", FORMATS)
 every_kind = pytest.mark.parametrize("kind", KINDS)
+each_way_of_rounding = pytest.mark.parametrize("format", ["int8", "int4", "q8_0", "q4_k", "fp8"])
 few_and_many_rows = pytest.mark.parametrize("m", [1, 34])
 
 
@@ -237,6 +238,30 @@ def test_an_outlier_does_not_swamp_its_neighbours(format, m, dtype, linear):
         y = linear(x, weight)
         assert_linear_close(y, x, weight)
         assert reference.relative_error(y, reference.linear(x, weight)) < reference.rounding(dtype)
+
+
+def assert_as_dense_bf16(y, x, weight):
+    w = reference.dequantize(weight)
+    assert ((y.double() - x.double() @ w.T).abs() <= 0.01 * (x.double().abs() @ w.abs().T)).all()
+
+
+@each_way_of_rounding
+@pytest.mark.parametrize("m", [1, 4, 64])
+def test_a_column_that_meets_only_small_values_of_x_survives(format, m, linear):
+    x, w = 100 + torch.randn(m, 2304), torch.randn(40, 2304)
+    x[:, 5::64] = 1e-3
+    w[[3, 20, 39]] = 0
+    w[3, 5] = w[20, 2053] = 1
+    w[39, 5::64] = 0.3
+    weight = woqgemm.quantize(w, format)
+    for dtype, precision in [(BF16, "auto"), (torch.float32, "bf16"), (torch.float32, "auto")]:
+        assert_as_dense_bf16(linear(x.to(dtype), weight, precision=precision), x.to(dtype), weight)
+
+
+@each_way_of_rounding
+def test_the_identity_gives_back_even_the_smallest_weights(format, linear):
+    x, weight = torch.eye(256, dtype=BF16), woqgemm.quantize(torch.randn(40, 256) ** 3, format)
+    assert_as_dense_bf16(linear(x, weight), x, weight)
 
 
 @every_kind

@@ -23,6 +23,13 @@ class Code:
         return sum(self.planes)
 
     @property
+    def largest_value(self) -> float:
+        """Of the decoded magnitudes. It is 0 for floats, whose range says little of a weight."""
+        if self.map == "table":
+            return max(map(abs, self.values))
+        return 1 << self.bits - 1 if self.map == "linear" else 0
+
+    @property
     def table_name(self) -> str:
         return f"k{self.name.capitalize()}Stages"
 

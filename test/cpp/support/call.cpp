@@ -81,8 +81,13 @@ void draw_groups(Tensor& g_idx, GroupIndex kind, int64_t group_size, Random& ran
   g_idx.generate([&](int64_t, int64_t col) { return static_cast<double>(places[col]); });
 }
 
-double draw_x(Values kind, DType dtype, double row_size, Random& random) {
+bool may_be_small(int64_t k) { return k % 13 == 5; }
+
+double draw_x(Values kind, const Tensor& x, int64_t k, double row_size, Random& random) {
   const double value = random.bell() * row_size;
+  if (kind == Values::kFewSmall && may_be_small(k))
+    return value * power_of_two(-static_cast<int>(random.between(6, 18)));
+  if (kind == Values::kFewHot) return random.between(1, x.cols()) <= 2 ? value : 0;
   if (kind == Values::kPositive) return std::fabs(value);
   if (kind == Values::kSparse) return random.one_in(8) ? value : 0;
   if (kind == Values::kWideRange) {
@@ -90,7 +95,7 @@ double draw_x(Values kind, DType dtype, double row_size, Random& random) {
   }
   if (kind == Values::kOutliers && random.one_in(50)) {
     const double outlier = value * random.pick({10, 100, 1000, 100000});
-    return dtype == DType::kFloat16 ? std::clamp(outlier, -65504.0, 65504.0) : outlier;
+    return x.dtype() == DType::kFloat16 ? std::clamp(outlier, -65504.0, 65504.0) : outlier;
   }
   return value;
 }
@@ -103,7 +108,7 @@ void draw_rows(Tensor& x, Values kind, Random& random) {
       exponent = half ? random.pick({-22, -14, 13}) : random.pick({-130, -110, -100, -60, 79, 95});
     }
     for (int64_t col = 0; col < x.cols(); ++col) {
-      x.set(row, col, draw_x(kind, x.dtype(), power_of_two(exponent), random));
+      x.set(row, col, draw_x(kind, x, col, power_of_two(exponent), random));
     }
     while (kind == Values::kNonFinite && x.cols() > 0 && random.one_in(2)) {
       const int64_t col = random.between(0, x.cols() - 1);
@@ -140,12 +145,13 @@ std::string to_string(const Spec& spec) {
       << " precision=" << label(spec.precision) << " threads=" << spec.threads
       << (spec.batch_invariant ? " batch_invariant" : "") << " seed=" << spec.seed;
   out << "\n  x: " << (spec.mxfp4_x ? "mxfp4" : label(spec.x_dtype)) << ", "
-      << name_in(
-             {"normal", "positive", "sparse", "outliers", "wide range", "extreme", "non-finite"},
-             spec.x_values)
+      << name_in({"normal", "positive", "sparse", "outliers", "few small", "few hot", "wide range",
+                  "extreme", "non-finite"},
+                 spec.x_values)
       << ", " << spec.x_placement;
   out << "\n  y: " << label(spec.y_dtype) << ", " << spec.y_placement;
-  out << "\n  codes: " << (weight.pruned ? "pruned, " : "") << weight.codes;
+  out << "\n  codes: " << (weight.pruned ? "pruned, " : "") << (weight.few_hot ? "few hot, " : "")
+      << weight.codes;
   out << "\n  scales ("
       << name_in({"any", "powers of two", "one NaN", "wide range"}, weight.scale_values)
       << "): " << weight.scales;
@@ -195,6 +201,12 @@ Weight::Weight(const WeightSpec& spec, int64_t n, int64_t k, Random& random)
     g_idx = Tensor(spec.g_idx_dtype, 1, k, spec.g_idx_placement);
     draw_groups(g_idx, spec.g_idx, members, random);
   }
+  for (int64_t row = 0; spec.few_hot && row < n; row += 3) {
+    const int odds = random.pick({1, 8, 64});
+    for (int64_t col = 0; col < k; ++col) {
+      if (!may_be_small(col) || !random.one_in(odds)) clear_code(row, col);
+    }
+  }
 }
 
 QuantizedWeight Weight::view() const {
@@ -203,10 +215,21 @@ QuantizedWeight Weight::view() const {
 }
 
 void Weight::prune(int64_t k) {
+  for (int64_t n = 0; n < codes.rows(); ++n) clear_code(n, k);
+}
+
+void Weight::clear_code(int64_t n, int64_t k) {
   const FormatFacts& facts = facts_of(format);
-  for (int64_t n = 0; facts.bits % 4 == 0 && n < codes.rows(); ++n) {
-    set_code(n, k, format == Format::kNf4 ? 7 : facts.zero);
+  if (facts.bits % 4 != 0) return;
+  double zero = format == Format::kNf4 ? 7 : facts.zero;
+  if (zeros.present()) {
+    int64_t group = group_size == 0 ? 0 : k / group_size;
+    if (g_idx.present()) group = static_cast<int64_t>(g_idx.get(0, k));
+    zero = zeros.get(zeros.rows() == 1 ? 0 : n, zeros.cols() == 1 ? 0 : group);
   }
+  const double lowest = facts.bits == 8 ? -128 : 0;
+  set_code(n, k,
+           static_cast<int>(std::clamp(std::round(zero), lowest, lowest + (1 << facts.bits) - 1)));
 }
 
 void Weight::set_code(int64_t n, int64_t k, int code) {

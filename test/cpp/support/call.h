@@ -36,7 +36,8 @@ struct WeightSpec {
   ParameterSpec zeros;
   ParameterSpec offsets;
   Scales scale_values = Scales::kAny;
-  bool pruned = false;  // half of the columns are zero, in the formats of whole bytes or nibbles
+  bool pruned = false;   // half of the columns are zero, in the formats of whole bytes or nibbles
+  bool few_hot = false;  // in those, a third of the rows are zero but where x may be small
   Zeros zero_values = Zeros::kLikeCodes;
   GroupIndex g_idx = GroupIndex::kAbsent;
   DType g_idx_dtype = DType::kInt32;
@@ -48,6 +49,8 @@ enum class Values : uint8_t {
   kPositive,   // nothing cancels, so the bound is tight against the result
   kSparse,     // mostly zeros
   kOutliers,   // a few values up to 100,000 times the rest
+  kFewSmall,   // a few values far below the rest
+  kFewHot,     // about two values in a row are not zero
   kWideRange,  // each value has its own exponent
   kExtreme,    // each row is tiny or huge
   kNonFinite,  // a NaN or an infinity in some rows
@@ -82,6 +85,8 @@ struct Weight {
   QuantizedWeight view() const;
   void set_code(int64_t n, int64_t k, int code);
   void prune(int64_t k);
+  // Gives a code of a whole byte or nibble the value nearest to its zero point.
+  void clear_code(int64_t n, int64_t k);
 
   Format format = Format::kInt8;
   int64_t group_size = 0;

@@ -62,6 +62,7 @@ WeightSpec draw_weight(Random& random, Format format, int64_t k) {
   if (random.one_in(40)) spec.scale_values = Scales::kOneNan;
   if (facts.block_size != 0) return spec;
   spec.pruned = random.one_in(4);
+  spec.few_hot = random.one_in(3);
   if (facts.takes_zeros && random.one_in(2)) {
     const DType dtype = random.one_in(2) ? random.pick(kFloats) : random.pick(kIntegers);
     spec.zeros = draw_parameter(random, dtype);
@@ -89,10 +90,11 @@ Spec draw_spec(Random& random, int64_t size_limit) {
   spec.weight = draw_weight(random, draw_format(random), spec.k);
   spec.packed = random.one_in(2);
   spec.mxfp4_x = random.one_in(spec.weight.format == Format::kMxfp4 ? 5 : 40);
-  spec.x_values = random.one_in(2)
-                      ? random.pick({Values::kNormal, Values::kPositive})
-                      : random.pick({Values::kSparse, Values::kOutliers, Values::kWideRange,
-                                     Values::kExtreme, Values::kNonFinite});
+  spec.x_values =
+      random.one_in(2)
+          ? random.pick({Values::kNormal, Values::kPositive})
+          : random.pick({Values::kSparse, Values::kOutliers, Values::kFewSmall, Values::kFewHot,
+                         Values::kWideRange, Values::kExtreme, Values::kNonFinite});
   spec.x_dtype = random.one_in(3) ? DType::kBFloat16 : random.pick(kActivationTypes);
   spec.y_dtype = random.one_in(2) ? spec.x_dtype : random.pick(kActivationTypes);
   spec.x_placement = draw_placement(random, false);

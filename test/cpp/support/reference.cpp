@@ -79,6 +79,7 @@ struct Permissions {
       weight_u = 0x1p-8;      // bf16 arithmetic is more exact, so it may serve
     }
     if (spec.mxfp4_x) integer_u = 0;
+    checked = spec.precision != Precision::kInt8;
     if (weight_u != 0x1p-8 || spec.mxfp4_x) return;
     if (may_fold) fold_u = spec.precision == Precision::kInt8 ? 1.0 / 235 : 1.0 / 2000;
     if (may_fold || spec.weight.format == Format::kNf4) sum_u = 0x1.01p-18;
@@ -89,6 +90,7 @@ struct Permissions {
   double integer_u = 0;  // relative to the largest value in a block of x
   double sum_u = 0;      // relative to the sum of the magnitudes in a block of x
   double fold_u = 0;     // relative to a weight's top
+  bool checked = false;  // the sums are
   double guard = kInf;   // that value is at most this many times the third largest non-zero one
 };
 
@@ -127,6 +129,12 @@ std::vector<double> rounding_errors(const double* x, int64_t k, const Permission
     largest[i] = std::min(std::fabs(x[i]), largest[i]);
   }
   return largest;
+}
+
+// What is left of an `error` that the check of the sums holds to `share` of the terms' `size`. A
+// sum stands in for that size, so the error itself may have added to it.
+double after_check(double error, double share, double size) {
+  return share < 1 ? std::fmin(error, share / (1 - share) * size) : error;
 }
 
 // Takes the top of each weight's group to that of its block of 128, but to no more than 8 times it.
@@ -215,22 +223,30 @@ Reference::Reference(const Call& call, bool may_fold) {
 
   for (int64_t m = 0; m < spec.m; ++m) {
     const double* x = all_x.data() + m * spec.k;
-    std::vector<double> slack = rounding_errors(x, spec.k, may, call.weight.g_idx.present());
-    for (int64_t k = 0; k < spec.k; ++k)
-      slack[k] += std::fabs(x[k]) * (fp32_u + may.x_u) + kUnderflow;
+    const std::vector<double> moves = rounding_errors(x, spec.k, may, call.weight.g_idx.present());
+    const auto non_zero = static_cast<double>(spec.k - std::count(x, x + spec.k, 0.0));
+    const double x_share = 0x1p-7 + std::sqrt(non_zero) / 768;
     for (int64_t n = 0; n < spec.n; ++n) {
       double sum = call.bias.present() ? call.bias.get(0, n) : 0;
       double bound = std::fabs(sum) * fp32_u + static_cast<double>(chain) * kUnderflow;
-      double inexact = 0;
+      double terms = 0;
+      double moved = 0;
       double folded = 0;
       for (int64_t k = 0, i = n * spec.k; k < spec.k; ++k, ++i) {
+        const double size = std::fabs(x[k]);
         sum += x[k] * w.values[i];
-        bound += slack[k] * w.sizes[i];
-        inexact += std::fabs(x[k]) * w.inexact_sizes[i];
-        folded += (std::fabs(x[k]) + slack[k]) * w.tops[i];
+        terms += size * std::fabs(w.values[i]);
+        bound += (size * (fp32_u + may.x_u) + kUnderflow) * w.sizes[i] +
+                 size * w.inexact_sizes[i] * may.weight_u;
+        moved += moves[k] * w.sizes[i];
+        folded += (size + moves[k]) * w.tops[i] * may.fold_u;
+      }
+      if (may.checked) {
+        moved = after_check(moved, x_share, terms + bound + folded);
+        folded = after_check(folded, non_zero / 120, terms + bound + moved);
       }
       values.push_back(sum);
-      bounds.push_back(bound + inexact * may.weight_u + folded * may.fold_u);
+      bounds.push_back(bound + moved + folded);
     }
   }
 }
