@@ -9,6 +9,8 @@ import transformers
 from transformers.initialization import no_init_weights
 
 from woqgemm.checkpoints.entries import Checkpoint, Entry
+from woqgemm.checkpoints.gguf.file import read_header
+from woqgemm.checkpoints.gguf.sampling import sampling_settings
 from woqgemm.checkpoints.settings import Settings
 from woqgemm.checkpoints.source import Source
 
@@ -70,10 +72,17 @@ def choose_config(values: dict[str, Any], options: dict[str, Any]) -> Any:
 def generation_config(source: Source, checkpoint: Checkpoint) -> Any:
     name = "generation_config.json"
     values = None if source.gguf_name else source.read_json(name)
+    sampling = {}
+    if source.gguf_name and (path := source.find(source.gguf_name)):
+        sampling = sampling_settings(Settings("the GGUF metadata", read_header(path)[0]))
     try:
         if values is None:
             name = "config.json"
-            return transformers.GenerationConfig.from_model_config(dict(checkpoint.config))
+            config = transformers.GenerationConfig.from_model_config(dict(checkpoint.config))
+            if not sampling:
+                return config
+            name = "general.sampling"
+            values = config.to_diff_dict() | sampling | {"_from_model_config": False}
         return transformers.GenerationConfig.from_dict(values)
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(f"{name} is not valid: {error}") from error

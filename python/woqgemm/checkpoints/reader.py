@@ -49,7 +49,7 @@ def open_checkpoint(source: Source) -> Checkpoint:
                 f"a save into {source.name} is under way, or was cut short; {staging.SAVING} there "
                 "has the files that it has not put in place"
             )
-        hint = "; name a GGUF file as owner/model/file.gguf, and check that the hub is in reach"
+        hint = "; name a GGUF file as owner/model:Q4_K_M, and check that the hub is in reach"
         raise FileNotFoundError(f"{source.name} has no config.json{'' if source.folder else hint}")
     entries = shards.list_tensors(source)
     method = None

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import stat
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -11,6 +12,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
+from woqgemm.checkpoints.gguf.names import model_file
 from woqgemm.core.json_files import read_object
 
 # The largest real ones, tokenizers and the indexes of huge mixtures of experts, are under 50 MiB.
@@ -18,7 +20,7 @@ MAX_JSON_BYTES = 256 << 20
 
 
 class Source:
-    """A folder, a .gguf file, `owner/model` or `owner/model/file.gguf`.
+    """A folder, a .gguf file, `owner/model`, `owner/model/file.gguf` or `owner/model:Q4_K_M`.
 
     `is_ordinary` says whether transformers would find and read all files that were read so far.
     """
@@ -40,14 +42,18 @@ class Source:
         self._hub_failure: BaseException | None = None
         path = Path(self.name).expanduser()
         is_gguf = path.suffix.lower() == ".gguf"
+        tagged = re.fullmatch(r"(.+):([\w-]+)", self.name)
         if self.name and path.is_dir():
             self.folder, self.location = path / (subfolder or ""), str(path)
             if self.find("config.json") is None:
-                self.gguf_name = self._only_gguf()
+                self.gguf_name = self._gguf_in_folder(None)
         elif path.is_file():
             if not is_gguf:
                 raise ValueError(f"{self.name} is a file; give a model's folder or a .gguf file")
             self.folder, self.gguf_name = path.parent, path.name
+        elif tagged and (folder := Path(tagged[1]).expanduser()).is_dir():
+            self.folder, self.location = folder / (subfolder or ""), str(folder)
+            self.gguf_name = self._gguf_in_folder(tagged[2])
         elif not isinstance(name, str) or not name or name.startswith((".", "/", "~")):
             raise FileNotFoundError(f"there is no model at {self.name!r}")
         elif is_gguf:
@@ -57,6 +63,9 @@ class Source:
                 )
             self.location = "/".join(path.parts[:2])
             self.gguf_name = "/".join(path.parts[2:])
+        elif tagged:
+            self.location = tagged[1]
+            self.gguf_name = self._gguf_on_hub(tagged[2])
         self.is_ordinary = self.gguf_name is None
 
     def hub_options(self) -> dict[str, Any]:
@@ -108,12 +117,42 @@ class Source:
             self.is_ordinary &= json.detect_encoding(file.read(4)) == "utf-8"
         return values
 
-    def _only_gguf(self) -> str | None:
-        names = [path.name for path in self.local_files(".gguf")]
-        names = [name for name in names if "-of-" not in name or "-00001-of-" in name]
-        if len(names) > 1:
-            raise ValueError(f"{self.name} holds several GGUF files; name one: {', '.join(names)}")
-        return names[0] if names else None
+    def _gguf_in_folder(self, tag: str | None) -> str | None:
+        assert self.folder is not None
+        # A repository keeps the parts of a large file in a folder that is named for its type.
+        paths = [*self.local_files(), *(self.folder.glob("*/*.gguf") if tag else ())]
+        return model_file(self.name, (str(path.relative_to(self.folder)) for path in paths), tag)
+
+    def _gguf_on_hub(self, tag: str) -> str | None:
+        """While the hub is out of reach, the files that are in the cache."""
+        hub, start = self._hub, f"{self._hub['subfolder']}/".lstrip("/")
+        failure: object = "local_files_only is set"
+        files = None
+        if not hub.get("local_files_only"):
+            try:
+                files = huggingface_hub.list_repo_files(
+                    self.location, revision=hub["revision"], token=hub.get("token")
+                )
+            except Exception as error:  # those of its HTTP library too, which it has changed
+                failure = error
+        names = (
+            name.removeprefix(start) for name in files or self._cached() if name.startswith(start)
+        )
+        try:
+            return model_file(self.location, names, tag)
+        except FileNotFoundError:
+            if files is not None:
+                raise
+        raise OSError(f"the hub did not give {self.name}, and it is not in the cache: {failure}")
+
+    def _cached(self) -> Iterator[str]:
+        with contextlib.suppress(errors.CacheNotFound):
+            for repo in huggingface_hub.scan_cache_dir(self._hub.get("cache_dir")).repos:
+                for held in repo.revisions if repo.repo_id == self.location else ():
+                    if self._hub["revision"] in (held.commit_hash, *held.refs):
+                        yield from (
+                            str(f.file_path.relative_to(held.snapshot_path)) for f in held.files
+                        )
 
     def _download(self, name: str) -> Path | None:
         try:

@@ -15,7 +15,9 @@ from woqgemm.core.names import RECIPE
 
 
 def add_checkpoint_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub name, a folder or a .gguf file")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a hub name, a folder, a .gguf file or owner/model:Q4_K_M"
+    )
     parser.add_argument("--revision", help="the branch, tag or commit of a hub model")
     parser.add_argument(
         "--calibration",

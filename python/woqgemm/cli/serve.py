@@ -4,7 +4,6 @@ It has no TLS: put a proxy in front before you give it another --host.
 """
 
 import argparse
-import inspect
 import os
 import socket
 import sys
@@ -94,8 +93,6 @@ def _scheduler(args: argparse.Namespace) -> Any:
 
 def _engine(args: argparse.Namespace) -> Any:
     """A sentence-transformers folder or an encoder embeds, and any other model generates."""
-    import transformers
-
     from woqgemm.checkpoints.config import parse_config
     from woqgemm.checkpoints.source import Source
     from woqgemm.serving.abilities import is_encoder
@@ -106,15 +103,10 @@ def _engine(args: argparse.Namespace) -> Any:
     config = parse_config(values)
     if not is_encoder(config) and source.find("modules.json") is None:
         return _scheduler(args)
-    body = transformers.MODEL_MAPPING[type(config)]
-    # A checkpoint with another head may lack the pooler, which no embedding uses.
-    has_head = config.architectures not in (None, [body.__name__])
-    if has_head and "add_pooling_layer" in inspect.signature(body).parameters:
-        return _embedder(args, add_pooling_layer=False)
     return _embedder(args)
 
 
-def _embedder(args: argparse.Namespace, **options: Any) -> Any:
+def _embedder(args: argparse.Namespace) -> Any:
     import torch
 
     import woqgemm
@@ -128,7 +120,7 @@ def _embedder(args: argparse.Namespace, **options: Any) -> Any:
     if args.threads:
         torch.set_num_threads(args.threads)
     config = woqgemm.WoqConfig(args.format, precision=args.precision, **quantization_options(args))
-    options["quantization_config"] = config
+    options = {"quantization_config": config}
     options |= {"dtype": getattr(torch, DTYPES[args.dtype])} if args.dtype else {}
     encoder = SentenceTransformer(
         args.model, device="cpu", revision=args.revision, model_kwargs=options

@@ -14,6 +14,7 @@ from huggingface_hub.utils import _http
 from tiny_models import logits
 
 import woqgemm
+from woqgemm.cli.main import main
 
 httpx = importlib.import_module(type(huggingface_hub.get_session()).__module__.split(".")[0])
 COMMIT = "c" * 40
@@ -30,6 +31,12 @@ def hub(tmp_path, monkeypatch):
         state.asked += [(name, revision)] if found else []
         if state.status == 0:
             raise httpx.ConnectError("no network")
+        if not state.status and request.url.path.startswith("/api/models/owner/model/tree/"):
+            files = [
+                {"type": "file", "path": p.name, "size": 1, "oid": COMMIT}
+                for p in state.folder.iterdir()
+            ]
+            return httpx.Response(200, json=files)
         if state.status or not found or not (state.folder / name).is_file():
             return httpx.Response(state.status or 404)  # as a mirror does, with no error code
         data = (state.folder / name).read_bytes()
@@ -78,6 +85,19 @@ def test_a_failing_hub_is_not_taken_for_a_missing_file(hub):
     hub.status = 503
     with pytest.raises(OSError, match="the hub did not give owner/model.*503"):
         woqgemm.from_pretrained("owner/model")
+
+
+def test_a_type_names_a_repositorys_file_even_while_the_hub_fails(hub, capsys):
+    for kind in ("Q4_0", "Q8_0"):
+        gguf_writer.write(hub.folder / f"m-{kind}.gguf", tiny_models.build(), kind)
+    assert main(["generate", "owner/model:q4_0", "-p", "abc", "-n", "2"]) == 0
+    assert {name for name, _ in hub.asked} == {"m-Q4_0.gguf"}
+    with pytest.raises(FileNotFoundError, match="of type Q6_K; it has m-Q4_0.gguf, m-Q8_0.gguf"):
+        woqgemm.from_pretrained("owner/model:Q6_K")
+    hub.status = 0
+    assert woqgemm.from_pretrained("owner/model:Q4_0").lm_head.format == "int4"
+    with pytest.raises(OSError, match="did not give owner/model:Q8_0.*no network"):
+        woqgemm.from_pretrained("owner/model:Q8_0")
 
 
 def test_only_the_named_gguf_file_is_fetched(hub):

@@ -12,12 +12,12 @@ from http.client import HTTPConnection
 from woqgemm.bench.model.request import TOKENS_A_TURN, Request
 from woqgemm.core.names import DTYPES
 
-_ANSWER_TOKENS = 3 * TOKENS_A_TURN
+_ANSWER_TOKENS = 4 * TOKENS_A_TURN
 
 
 class Served:
-    """A turn asks anew, and the server has kept the prompts' pages. Only the time in which all the
-    clients are getting tokens counts.
+    """A turn asks anew, and the server has kept the prompts' caches. Only the time in which all the
+    clients are getting tokens counts. Drafts are off, since a seeded model repeats itself.
     """
 
     note, compiles, token_bytes = "", False, 0
@@ -31,6 +31,7 @@ class Served:
             "threads": request.threads,
             "slots": request.batch,
             "context": request.capacity,
+            "draft": "none",
             "port": 0,
         }
         command = [sys.executable, "-m", "woqgemm", "serve", request.model]
@@ -47,6 +48,7 @@ class Served:
     def _ask(self, prompt: list[int], count: int) -> list[float]:
         """When each piece of the answer came."""
         body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "stream": True}
+        body["ignore_eos"] = True
         with closing(HTTPConnection("127.0.0.1", self._port)) as connection:
             headers = {"Content-Type": "application/json"}
             connection.request("POST", "/v1/completions", json.dumps(body), headers)
@@ -63,12 +65,10 @@ class Served:
         return time.perf_counter() - start
 
     def decode(self, tokens: list[int]) -> float:
-        prompts = [[*prompt, token] for prompt, token in zip(self._prompts, tokens, strict=True)]
-        answers = self._ask_all(prompts, _ANSWER_TOKENS)
-        # A token that ends a text, or is part of a character, gives no piece of its own.
-        longest = max(answers, key=len)
-        start = max(times[0] for times in answers if times)
-        times = [at for at in longest if at >= start][1:-2]
-        if len(times) < 2 or min(map(len, answers)) < _ANSWER_TOKENS // 2:
-            raise ValueError("the model ends its answers too soon to time them; use a seeded one")
+        self._prompts = [[*old, token] for old, token in zip(self._prompts, tokens, strict=True)]
+        answers = self._ask_all(self._prompts, _ANSWER_TOKENS)
+        start, end = max(times[0] for times in answers), min(times[-1] for times in answers)
+        times = [at for at in answers[0] if start <= at <= end][1:]
+        if len(times) < 2:
+            raise ValueError("the clients were never all decoding at once; use fewer")
         return (times[-1] - times[0]) / (len(times) - 1)

@@ -12,6 +12,12 @@ _ENDS = {
     *("<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[", "<|ifm|im_end|>"),
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>"),
 }
+# So do those that part the files of a repository: by their id, or else by their text.
+_FILE_MARKS = {
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>", "<|plamo:file_separator|>"),
+}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 
@@ -48,6 +54,9 @@ def end_tokens(tokens: list[str]) -> dict[str, int]:
 def generation_settings(metadata: Settings) -> dict[str, Any]:
     tokens = array(metadata, "tokens", str)
     named = [special_id(metadata, name, tokens) for name in ("eos", "eot", "eom")]
+    for name, texts in _FILE_MARKS.items():
+        by_text = next((tokens.index(text) for text in texts if text in tokens), None)
+        named.append(by_text if (index := special_id(metadata, name, tokens)) is None else index)
     ends = [index for index in (*named, *end_tokens(tokens).values()) if index is not None]
     settings = {
         "bos_token_id": special_id(metadata, "bos", tokens),
