@@ -123,11 +123,11 @@ class Abilities:
         model, reader = self._model, self._reader(self._tokens[:5])
         if not caches.has_rows(reader.cache) or is_encoder(model.config):
             return False
-        # A trial would delay every command's first token by a dozen steps. These are the models
-        # that transformers' own assisted generation takes.
-        if caches.has_only_keys(reader.cache) and model.is_backend_compatible():
-            return not model._is_stateful
         reader.read(4)
+        # A trial would delay every command's first token by a dozen steps. Such a model
+        # promises that its attention is transformers' ordinary one.
+        if caches.has_only_keys(reader.cache) and model.is_backend_compatible():
+            return True
         if caches.has_recurrent_state(reader.cache):
             return False
         reader.try_out(self._tokens[9:])

@@ -41,7 +41,9 @@ def has_rows(cache: Any) -> bool:
 
 
 def has_only_keys(cache: Any) -> bool:
-    return not any(isinstance(layer, hf.LinearAttentionCacheLayerMixin) for layer in cache.layers)
+    """Whether each layer has stored its keys here, and no other state here or elsewhere."""
+    layers = [layer for layer in cache.layers if not _is_empty(layer)]
+    return all(not isinstance(x, hf.LinearAttentionLayer) and x.is_initialized for x in layers)
 
 
 def has_recurrent_state(cache: Any) -> bool:

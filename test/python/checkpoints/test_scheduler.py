@@ -280,7 +280,7 @@ def test_a_draft_model_saves_steps_if_it_is_right_and_is_dropped_if_not(kind, to
 def test_a_model_that_loses_or_hides_its_state_gets_no_short_cut(kind, changes, slots, tokenizer):
     scheduler = Scheduler(model := build(kind, **changes), tokenizer, slots=3)
     assert_a_crowd_gets_generates_tokens(model, scheduler)
-    assert scheduler.slots >= slots
+    assert (scheduler.slots, scheduler.can.drafts) == (slots, False)
 
 
 def test_a_model_with_an_encoder_takes_turns(tokenizer):
