@@ -3,12 +3,16 @@
 template <typename Load>
 WOQ_INLINE void widen_with(const std::byte* values, int64_t size, int64_t count, float* out,
                            Load load_vector) {
-  for (int64_t i = 0; i < count; i += kStep) {
-    WOQ_UNROLL
-    for (int j = 0; j < kStep; j += kLanes) {
-      store(out + i + j, load_vector(values + (i + j) * size));
+  int64_t i = 0;
+  const auto take = [&](int step) __attribute__((always_inline)) {
+    for (; i + step <= count; i += step) {
+      WOQ_UNROLL
+      for (int j = 0; j < step; j += kLanes)
+        store(out + i + j, load_vector(values + (i + j) * size));
     }
-  }
+  };
+  take(8 * kLanes);
+  take(kStep);
 }
 
 template <typename Narrow>
@@ -82,10 +86,17 @@ WOQ_INLINE void for_each_sub_group(const BlockScales& from, int64_t groups, Fn f
       scale[v] = load_fp16(from.scales + at);
       if constexpr (kOffsets) offset[v] = load_fp16(from.offsets + at);
     }
-    for (const int64_t last = smaller(end, groups); group < last; ++group) {
-      WOQ_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) fn(group * kPanel + v * kLanes, scale[v], offset[v]);
-    }
+    const int64_t last = smaller(end, groups);
+    const auto take = [&](int count) __attribute__((always_inline)) {
+      for (; group + count <= last; group += count) {
+        WOQ_UNROLL
+        for (int i = 0; i < count * kPanelVectors; ++i) {
+          fn(group * kPanel + i * kLanes, scale[i % kPanelVectors], offset[i % kPanelVectors]);
+        }
+      }
+    };
+    take(8);
+    take(1);
   }
 }
 

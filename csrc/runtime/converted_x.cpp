@@ -40,15 +40,6 @@ void read_reordered(const Setup& setup, int64_t row, int64_t first_slot, int64_t
   }
 }
 
-void prefetch_x(const Setup& setup, int64_t job_row, int segment) {
-  const Job& job = setup.job;
-  if (job.mxfp4_x != nullptr || job.x.col_stride != 1 || setup.problem.reordered) return;
-  const int64_t row = job.row_index != nullptr ? job.row_index[job_row] : job_row;
-  const int64_t size = size_of(job.x.dtype);
-  prefetch_bytes(address_of(job.x, row, 0), setup.segment_start(segment) * size,
-                 setup.segment_depth(segment) * size);
-}
-
 kernel::Conversion conversion_for(const Setup& setup) {
   const Numerics& numerics = setup.plan.numerics;
   return {numerics.block,
@@ -63,6 +54,15 @@ kernel::Conversion conversion_for(const Setup& setup) {
 }
 
 }  // namespace
+
+void prefetch_x(const Setup& setup, int64_t job_row, int segment) {
+  const Job& job = setup.job;
+  if (job.mxfp4_x != nullptr || job.x.col_stride != 1 || setup.problem.reordered) return;
+  const int64_t row = job.row_index != nullptr ? job.row_index[job_row] : job_row;
+  const int64_t size = size_of(job.x.dtype);
+  prefetch_bytes(address_of(job.x, row, 0), setup.segment_start(segment) * size,
+                 setup.segment_depth(segment) * size);
+}
 
 void read_x(const Setup& setup, int64_t job_row, int segment, float* out) {
   const Job& job = setup.job;

@@ -73,6 +73,7 @@ class ConvertedX {
 
 // Reads a segment of a row of the job as fp32, in the order of the weight's slots.
 void read_x(const Setup& setup, int64_t job_row, int segment, float* out);
+void prefetch_x(const Setup& setup, int64_t job_row, int segment);
 
 // Reads `count` elements of a row as fp32, and pads them with zeros to a multiple of kStep.
 void read_as_fp32(const kernel::DataStages& data, const ConstMatrix& matrix, int64_t row,

@@ -1,4 +1,5 @@
-// For runs of memory that are too short for the hardware to find.
+// For runs of memory that are too short for the hardware to find. They go to L1: the passes that
+// read them have no other work with which to hide a miss.
 #ifndef WOQ_RUNTIME_PREFETCH_H_
 #define WOQ_RUNTIME_PREFETCH_H_
 
@@ -13,7 +14,7 @@ namespace woq {
 inline void prefetch_bytes(const std::byte* base, int64_t offset, int64_t bytes) {
   const intptr_t first = reinterpret_cast<intptr_t>(base) + offset;
   for (intptr_t at = first; at < first + bytes; at += kernel::kLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);  // NOLINT(*-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 3);  // NOLINT(*-no-int-to-ptr)
   }
   asm volatile("");  // GCC drops calls to a function that does nothing but prefetch
 }

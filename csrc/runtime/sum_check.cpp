@@ -58,6 +58,7 @@ void SumCheck::mend(int64_t job_row, int64_t chunk_row, const WeightReader& read
   }
   if (count == 0) return;
   count = stages_->clear_suspects(product, checks, tops, RowCheck::kSamples, suspects, count);
+  if (count == 0) return;
 
   // By row, so that each row of x is read once.
   std::sort(suspects, suspects + count, [](Suspect a, Suspect b) { return a.row < b.row; });
@@ -65,6 +66,8 @@ void SumCheck::mend(int64_t job_row, int64_t chunk_row, const WeightReader& read
   for (int32_t i = 0; i < count; ++i) {
     const int32_t row = suspects[i].row;
     if (i == 0 || row != suspects[i - 1].row) read_x(setup_, job_row + row, piece.segment, x);
+    if (i + 1 < count && suspects[i + 1].row != row)
+      prefetch_x(setup_, job_row + suspects[i + 1].row, piece.segment);
     stages_->recompute(product, x, checks[row], tops, suspects[i]);
   }
 }

@@ -172,6 +172,7 @@ void TileProduct::add_outliers(const Tile& tile, const WeightPiece& piece, Produ
   int32_t count = 0;
   for (int32_t row = 0; row < tile.rows; ++row) {
     const Leftovers& left = x_.leftovers(tile.chunk_row + row, piece.segment);
+    if (left.outliers == 0 && count == 0) continue;
     if (left.outliers <= Leftovers::kNear) {
       for (int i = 0; i < Leftovers::kNear; ++i) {
         batch[count + i] = {left.near[i].k, left.near[i].value, row};

@@ -51,10 +51,11 @@ inline VF sum_clipped_weights(const Product& p, int panel, int j, int k, int end
   return sums[0] + sums[1];
 }
 
-// Lists the rows that the prefixes of a panel do not clear, and returns their count. `strictest` is
-// the least shortfall that any row allows the shortest prefix.
-WOQ_INLINE int32_t list_rows(const Product& p, int panel, const VF* top, const RowCheck* checks,
-                             float strictest, int32_t scan_rows, int32_t* rows) {
+// Lists the rows, of at least `scan_rows`, that a panel's prefixes do not clear, and returns their
+// count. `strictest` is the least shortfall that any row allows the shortest prefix.
+__attribute__((noinline)) int32_t list_rows(const Product& p, int panel, const VF* top,
+                                            const RowCheck* checks, float strictest,
+                                            int32_t scan_rows, int32_t* rows) {
   VF clipped[kPanelVectors] = {};
   int32_t count = p.rows;
   int prefix = 0;
@@ -77,7 +78,6 @@ WOQ_INLINE int32_t list_rows(const Product& p, int panel, const VF* top, const R
     count = left;
     k = end;
   }
-  for (int32_t row = 0; prefix == 0 && row < count; ++row) rows[row] = row;
   return count;
 }
 
@@ -85,8 +85,9 @@ int32_t find_suspects(const Product& product, const RowCheck* checks, int32_t sc
                       int32_t* rows, float* tops, Suspect* suspects) {
   const Product p = product;
   const GroupTile& groups = p.b.groups;
+  const bool scans = p.rows >= scan_rows;
   float strictest = __builtin_inff();
-  for (int32_t row = 0; row < p.rows; ++row)
+  for (int32_t row = 0; scans && row < p.rows; ++row)
     strictest = smaller(strictest, checks[row].shortfalls[0]);
   Suspect* end = suspects;
   for (int panel = 0; panel < p.panels; ++panel) {
@@ -100,9 +101,10 @@ int32_t find_suspects(const Product& product, const RowCheck* checks, int32_t sc
       if (groups.offsets != nullptr) top[v] += largest_parameter(p, groups.offsets + at);
       store(tops + panel * kPanel + v * kLanes, top[v]);
     }
-    const int32_t count = list_rows(p, panel, top, checks, strictest, scan_rows, rows);
+    const int32_t count =
+        scans ? list_rows(p, panel, top, checks, strictest, scan_rows, rows) : p.rows;
     for (int32_t i = 0; i < count; ++i) {
-      const int32_t row = rows[i];
+      const int32_t row = scans ? rows[i] : i;
       const float* const sums = p.c.values + row * p.c.ldc + panel * kPanel;
       uint32_t columns = 0;
       WOQ_UNROLL

@@ -19,6 +19,7 @@ from weights import (
 
 import woqgemm
 from woqgemm import WoqLinear, woq_linear
+from woqgemm.models.experts import WoqExperts
 
 BF16 = torch.bfloat16
 every_format = pytest.mark.parametrize("format", FORMATS)
@@ -256,6 +257,20 @@ def test_a_column_that_meets_only_small_values_of_x_survives(format, m, linear):
     weight = woqgemm.quantize(w, format)
     for dtype, precision in [(BF16, "auto"), (torch.float32, "bf16"), (torch.float32, "auto")]:
         assert_as_dense_bf16(linear(x.to(dtype), weight, precision=precision), x.to(dtype), weight)
+
+
+@each_way_of_rounding
+@pytest.mark.parametrize("tokens", [2, 80])
+def test_experts_that_meet_only_small_values_of_x_survive(format, tokens):
+    x, pick = (100 + torch.randn(tokens, 256)).to(BF16), torch.zeros(256, 256)
+    x[:, 5] = 1e-3 * (1 + torch.rand(tokens))
+    pick[3, 5] = 1
+    weights = [woqgemm.quantize(w, format) for w in (pick, pick, torch.eye(256))]
+    gate, up, down = map(reference.dequantize, weights)
+    experts = WoqExperts([w.pack() for w in weights] * 2)
+    y = experts(x, torch.arange(tokens)[:, None] % 2, torch.ones(tokens, 1, dtype=BF16))
+    expected = (torch.nn.functional.silu(x.double() @ gate.T) * (x.double() @ up.T)) @ down.T
+    torch.testing.assert_close(y.double()[:, 3], expected[:, 3], rtol=0.02, atol=0)
 
 
 @each_way_of_rounding

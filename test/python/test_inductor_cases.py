@@ -39,6 +39,23 @@ def test_any_k_and_a_nan_in_the_next_row():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("m", [1, 64])
+def test_a_gated_pair_that_meets_only_a_small_value_of_x_survives(m):
+    def gated(x, gate, up, scales):
+        product = torch._weight_int8pack_mm
+        return torch.nn.functional.silu(product(x, gate, scales)) * product(x, up, scales)
+
+    x, scales = (100 + torch.randn(m, 256)).to(BF16), torch.ones(32, dtype=BF16)
+    codes = torch.randint(-128, 128, (32, 256), dtype=torch.int8)
+    x[:, 5], codes[3], codes[3, 5] = 1e-3, 0, 100
+    y = compiled(gated)(x, codes, codes.clone(), scales)
+    assert set(statuses().values()) == {"fused"}
+    value = 100 * x[:, 5].double()
+    expected = torch.nn.functional.silu(value) * value
+    torch.testing.assert_close(y[:, 3].double(), expected, rtol=0.02, atol=0)
+
+
+@pytest.mark.slow
 def test_operands_in_any_place():
     x, scales = torch.randn(9, 64).to(BF16), torch.rand(20).to(BF16)
     codes = torch.randint(-128, 128, (20, 64), dtype=torch.int8)
