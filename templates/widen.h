@@ -87,16 +87,16 @@ WOQ_INLINE void for_each_sub_group(const BlockScales& from, int64_t groups, Fn f
       if constexpr (kOffsets) offset[v] = load_fp16(from.offsets + at);
     }
     const int64_t last = smaller(end, groups);
-    const auto take = [&](int count) __attribute__((always_inline)) {
-      for (; group + count <= last; group += count) {
-        WOQ_UNROLL
-        for (int i = 0; i < count * kPanelVectors; ++i) {
-          fn(group * kPanel + i * kLanes, scale[i % kPanelVectors], offset[i % kPanelVectors]);
-        }
+    for (; group + 8 <= last; group += 8) {
+      WOQ_UNROLL
+      for (int i = 0; i < 8 * kPanelVectors; ++i) {
+        fn(group * kPanel + i * kLanes, scale[i % kPanelVectors], offset[i % kPanelVectors]);
       }
-    };
-    take(8);
-    take(1);
+    }
+    for (; group < last; ++group) {
+      WOQ_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) fn(group * kPanel + v * kLanes, scale[v], offset[v]);
+    }
   }
 }
 
