@@ -58,8 +58,10 @@ install(EXPORT woqgemm NAMESPACE woqgemm:: FILE woqgemmConfig.cmake
 install(FILES ${PROJECT_BINARY_DIR}/woqgemmConfigVersion.cmake
   DESTINATION ${WOQ_PACKAGE_DIR} COMPONENT cpp)
 
+if(WOQ_BUILD_TORCH OR WOQ_BUILD_TESTS)
+  add_subdirectory(csrc/program)
+endif()
 if(WOQ_BUILD_TORCH)
-  add_subdirectory(csrc/decoder)
   add_subdirectory(csrc/torch)
   add_subdirectory(benchmarks/probes)
 endif()

@@ -1,7 +1,6 @@
 #include "base/parallel.h"
 
 #include <pthread.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -26,6 +25,11 @@ int usable_threads(int wanted) {
   return std::min(wanted != 0 ? wanted : omp_get_max_threads(), kMaxThreads);
 }
 
+int startable_threads(int wanted) {
+  const int usable = usable_threads(wanted);
+  return usable > omp_get_max_threads() ? std::min(usable, omp_get_num_procs()) : usable;
+}
+
 void Barrier::wait(Teammate self) {
   if (self.team_size == 1) return;
   const unsigned round = round_.load(std::memory_order_relaxed);
@@ -34,18 +38,7 @@ void Barrier::wait(Teammate self) {
     round_.store(round + 1, std::memory_order_release);
     return;
   }
-  // After some 20 microseconds, the thread that is awaited may well be waiting for this CPU.
-  int spins_left = 1024;
-  while (round_.load(std::memory_order_acquire) == round) {
-    if (spins_left == 0) {
-      sched_yield();
-      continue;
-    }
-    --spins_left;
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#endif
-  }
+  for (Waiting waiting; round_.load(std::memory_order_acquire) == round;) waiting.pause();
 }
 
 }  // namespace woq

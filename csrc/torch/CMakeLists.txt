@@ -15,11 +15,11 @@ if(NOT "gomp" IN_LIST OpenMP_CXX_LIB_NAMES)
                   "compete for the cores. Build the operators with GCC.")
 endif()
 
-add_library(woqgemm_ops MODULE arguments.cpp experts.cpp operators.cpp placement.cpp tuner.cpp)
-target_sources(woqgemm_ops PRIVATE attention.cpp decoder.cpp)
+add_library(woqgemm_ops MODULE
+  arguments.cpp attention.cpp experts.cpp operators.cpp placement.cpp program.cpp tuner.cpp)
 target_include_directories(woqgemm_ops SYSTEM PRIVATE "${torch_dir}/include")
 target_compile_definitions(woqgemm_ops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
-target_link_libraries(woqgemm_ops PRIVATE woq_decoder woq_core "${torch_dir}/lib/libtorch_cpu.so")
+target_link_libraries(woqgemm_ops PRIVATE woq_program woq_core "${torch_dir}/lib/libtorch_cpu.so")
 # Generated kernels find the runtime by this library's name and this symbol.
 target_link_options(woqgemm_ops PRIVATE "LINKER:-soname,libwoqgemm_ops.so"
                                         "LINKER:--undefined=woq_runtime")

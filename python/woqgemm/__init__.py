@@ -27,7 +27,7 @@ _HOMES = {
     "WoqConfig": "integrations.quantizer",
     "WoqLinear": "models",
     "enable": "inductor",
-    "explain": "linear",
+    "explain": "explaining",
     "from_pretrained": "integrations.pretrained",
     "quantize": "weights",
     "quantize_model": "models",
@@ -36,10 +36,11 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from woqgemm.explaining import explain
     from woqgemm.inductor import enable, report
     from woqgemm.integrations.pretrained import from_pretrained
     from woqgemm.integrations.quantizer import WoqConfig
-    from woqgemm.linear import explain, woq_linear
+    from woqgemm.linear import woq_linear
     from woqgemm.models import WoqLinear, quantize_model
     from woqgemm.weights import PackedWeight, QuantizedWeight, quantize
 
@@ -59,4 +60,5 @@ def __dir__() -> list[str]:
 if "torch" in sys.modules:
     importlib.import_module("woqgemm.ops")
 
+importlib.import_module("woqgemm.migrations").find_removed_modules()
 importlib.import_module("woqgemm.integrations.registration").register()

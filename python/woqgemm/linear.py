@@ -1,4 +1,4 @@
-"""`y = x @ W.T + bias` for a quantized W, and the plan behind it."""
+"""`y = x @ W.T + bias` for a quantized W."""
 
 from typing import Any, cast
 
@@ -43,11 +43,11 @@ def woq_linear(
             with torch._C._AutoDispatchBelowAutograd():
                 return cast(Tensor, op._op(x, *operands, precision, out_dtype, batch_invariant))
         except RuntimeError:
-            _check_options(bias, precision, out_dtype, batch_invariant)
+            check_options(bias, precision, out_dtype, batch_invariant)
             raise
 
     op, mxfp4_op, operands = _operators_for(w, bias)
-    _check_options(bias, precision, out_dtype, batch_invariant)
+    check_options(bias, precision, out_dtype, batch_invariant)
     if isinstance(x, QuantizedWeight):
         if x.format != "mxfp4" or x.offsets is not None or x.g_idx is not None:
             raise ValueError(f"x is {x}; a quantized x must come from quantize(x, 'mxfp4')")
@@ -83,26 +83,8 @@ def _is_unobserved() -> bool:
     )
 
 
-def _check_options(bias: object, precision: object, out_dtype: object, invariant: object) -> None:
+def check_options(bias: object, precision: object, out_dtype: object, invariant: object) -> None:
     require_type("bias", bias, Tensor, optional=True)
     require_type("precision", precision, str)
     require_type("out_dtype", out_dtype, torch.dtype, optional=True)
     require_type("batch_invariant", invariant, bool)
-
-
-def explain(
-    weight: QuantizedWeight | PackedWeight,
-    m: int = 1,
-    *,
-    dtype: torch.dtype = torch.bfloat16,
-    precision: str = "auto",
-    out_dtype: torch.dtype | None = None,
-    batch_invariant: bool = False,
-) -> str:
-    """Returns the plan for an x of `m` rows of `dtype`, and why it was chosen."""
-    require_weight(weight)
-    require_type("m", m, int)
-    require_type("dtype", dtype, torch.dtype)
-    _check_options(None, precision, out_dtype, batch_invariant)
-    op = ops.explain_packed if isinstance(weight, PackedWeight) else ops.explain
-    return str(op(*weight._arguments(), m, dtype, precision, out_dtype, batch_invariant))

@@ -3,14 +3,24 @@
 It imports nothing of woqgemm until such data asks for it, so any layer may use it.
 """
 
+import functools
+import importlib.machinery
 import pkgutil
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 # A name in old pickles, and what takes the same arguments now.
 _RENAMED = {
     "woqgemm.integrations.methods._Method": "woqgemm.integrations.methods:bind",
     "woqgemm.models.embedding._new_tied": "woqgemm.models.embedding:WoqEmbedding.blank",
+    "woqgemm.integrations.cache.GrowingLayer": "transformers.cache_utils:DynamicLayer",
+    "woqgemm.integrations.forward._Forward": "woqgemm.migrations:own_forward",
+    "woqgemm.integrations.accelerate._before_forward": "woqgemm.migrations:accelerate_once",
+    "woqgemm.integrations.compile.CompiledLayer": "woqgemm.migrations:Discarded",
+    "woqgemm.integrations.fused_layer.FusedLayer": "woqgemm.migrations:Discarded",
+    "woqgemm.integrations.fused_step.step": "woqgemm.migrations:Discarded",
 }
 
 
@@ -23,6 +33,44 @@ def old_names(module: str) -> Callable[[str], Any]:
         return pkgutil.resolve_name(target)
 
     return find
+
+
+class _RemovedModules:
+    """The import system's last finder. It makes the modules that only pickles still name."""
+
+    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        is_named = any(old.startswith(f"{name}.") for old in _RENAMED)
+        return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_named else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: Any) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = old_names(module.__name__)
+
+
+def find_removed_modules() -> None:
+    sys.meta_path.append(_RemovedModules())
+
+
+class Discarded:
+    """Takes the state of a hand-written or compiled layer."""
+
+
+def own_forward(module: Any, _: Any) -> Any:
+    """For a module that had one of those. `accelerate_once` takes it away again."""
+    return functools.partial(type(module).forward, module)
+
+
+def accelerate_once(model: Any, args: Any, kwargs: Any) -> None:
+    """The hook that such a model had. Its first call gives it what a model gets today."""
+    for key in [key for key, hook in model._forward_pre_hooks.items() if hook is accelerate_once]:
+        del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
+    for module in model.modules():
+        vars(module).pop("woqgemm_attention", None)
+        if getattr(vars(module).get("forward"), "func", None) is type(module).forward:
+            del module.forward
+    model.hf_quantizer.attach(model)
 
 
 def layout_of_untagged_state(

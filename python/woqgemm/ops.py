@@ -154,7 +154,8 @@ dequantize_packed = define(f"dequantize_packed({_PACKED}, {_LOOK_UP}) -> Tensor"
 
 # y[t] = sum over j of top_k_weights[t, j] * down_e(activation(gate_e(x[t]), up_e(x[t]))), where e
 # is top_k_index[t, j]. Row e of `extents` has the start and size, in `packed`, of gate, up and
-# down. `activation` is "silu", or "clamped_swiglu", which alone reads alpha and limit.
+# down. `activation` is "silu", "gelu_tanh", or "clamped_swiglu", which alone reads alpha and
+# limit.
 experts = define(
     "experts(Tensor x, Tensor top_k_index, Tensor top_k_weights, Tensor packed, Tensor extents, "
     "Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, str activation, float alpha, "

@@ -7,10 +7,20 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 # Each may use those before it.
-CPP = ["include", "base", "plan", "host", "weight", "runtime", "decoder", "torch"]
+CPP = ["include", "base", "plan", "host", "weight", "runtime", "program", "torch"]
 PYTHON = [
     *("migrations", "codegen", "core", "blocks", "ops", "weights", "linear", "quantization"),
-    *("measuring", "tuning", "inductor", "models", "checkpoints", "hf", "integrations"),
+    *(
+        "measuring",
+        "tuning",
+        "inductor",
+        "models",
+        "program",
+        "checkpoints",
+        "hf",
+        "integrations",
+        "explaining",
+    ),
     *("serving", "bench", "cli"),
 ]
 

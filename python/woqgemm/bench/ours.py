@@ -6,7 +6,8 @@ from dataclasses import replace
 from torch import Tensor, contiguous_format
 
 from woqgemm.bench.contender import Call, Rotation
-from woqgemm.linear import explain, woq_linear
+from woqgemm.explaining import explain
+from woqgemm.linear import woq_linear
 from woqgemm.measuring.layer import FLOAT_TOLERANCE, INT8_TOLERANCE, Layer
 from woqgemm.measuring.limits import copy_count
 from woqgemm.weights import PackedWeight, QuantizedWeight

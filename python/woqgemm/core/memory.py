@@ -20,6 +20,8 @@ SHORTER_TEXT = "shorten the prompt, or lower max_new_tokens (--max-new-tokens)"
 class OutOfMemoryError(MemoryError):
     """One that has its explanation."""
 
+    vague = False
+
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or _EXHAUSTED.search(str(error)):
@@ -38,13 +40,19 @@ def _has_reached_its_limit() -> bool:
 
 
 @contextlib.contextmanager
-def fitting(what: str, advice: str) -> Iterator[None]:
-    """The innermost of these names what failed. `advice` gives the options that set its size."""
+def fitting(what: str, advice: str, *, vague: bool = False) -> Iterator[None]:
+    """The innermost of these names what failed, unless it is `vague` and another is around it.
+
+    `advice` gives the options that set its size.
+    """
     try:
         yield
-    except Exception as error:
-        if isinstance(error, OutOfMemoryError) or not is_out_of_memory(error):
+    except Exception as caught:
+        error = caught.__cause__ if getattr(caught, "vague", False) else caught
+        if error is None or isinstance(error, OutOfMemoryError) or not is_out_of_memory(error):
             raise
         size = _SIZE.search(str(error))
         asked = f" (it needed {int(size[1]) / 1e6:,.1f} MB more)" if size else ""
-        raise OutOfMemoryError(f"{what} did not fit in memory{asked}; {advice}") from error
+        explained = OutOfMemoryError(f"{what} did not fit in memory{asked}; {advice}")
+        explained.vague = vague
+        raise explained from error

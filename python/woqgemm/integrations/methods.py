@@ -1,7 +1,5 @@
 """Corrects the methods of a transformers model that take every weight for a float parameter."""
 
-import inspect
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +7,7 @@ from torch import nn
 
 from woqgemm import migrations
 from woqgemm.core.memory import SHORTER_TEXT, fitting
+from woqgemm.hf.bound import Bound
 from woqgemm.models import WoqEmbedding, WoqLinear
 from woqgemm.models.experts import WoqExperts
 from woqgemm.models.weight_view import WeightView
@@ -16,32 +15,15 @@ from woqgemm.models.weight_view import WeightView
 __getattr__ = migrations.old_names(__name__)
 
 
-class _BoundMethod:
-    """Bound weakly to one model, so that the model is freed with its last reference.
-
-    In `load().half()` that comes between the look-up and the call. So this holds the model's
-    attributes, and leaves them when the model goes; a later call makes a model of them again.
-    """
-
+class _BoundMethod(Bound):
     def __init__(self, name: str, model: nn.Module) -> None:
-        state = vars(model)
-        self.name, self.kind, self.state = name, type(model), state
-        self.model = weakref.ref(model, lambda _: state.pop(name, None))
+        super().__init__(model, name, _METHODS.get(name) or getattr(type(model), name))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (model := self.model()) is None:
-            model = object.__new__(self.kind)
-            model.__dict__, self.model = self.state, weakref.ref(model)
-            bind(self.name, model)
-        return (_METHODS.get(self.name) or getattr(self.kind, self.name))(model, *args, **kwargs)
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """Libraries read it to learn which arguments a model takes."""
-        return inspect.signature(getattr(self.kind, self.name).__get__(self))
+    def revive(self, module: nn.Module) -> None:
+        bind(self.name, module)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.state["hf_quantizer"].bind_method, (self.name, self.model())
+        return self.state["hf_quantizer"].bind_method, (self.name, self.module())
 
 
 def bind(name: str, model: nn.Module) -> Any:
@@ -77,6 +59,16 @@ def get_expanded_tied_weights_keys(model: Any, all_submodels: bool = False) -> d
     return dict(model.all_tied_weights_keys) if ties else {}
 
 
+def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    from woqgemm.hf import accelerate  # this module loads while transformers does
+
+    try:
+        return accelerate.run_model(model, *args, **kwargs)
+    except Exception:
+        with fitting("the model's call", "give it fewer or shorter inputs at once", vague=True):
+            raise
+
+
 def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
     size = " x ".join(map(str, getattr(ids, "shape", ())))
@@ -86,7 +78,7 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
-    from woqgemm.hf import saving  # this module loads while transformers does
+    from woqgemm.hf import saving
 
     saving.save_pretrained(model, *args, **kwargs)
 
@@ -94,6 +86,7 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
 _METHODS: dict[str, Callable[..., Any]] = {
     "num_parameters": num_parameters,
     "get_expanded_tied_weights_keys": get_expanded_tied_weights_keys,
+    "forward": forward,
     "generate": generate,
     "save_pretrained": save_pretrained,
     # transformers refuses these for any quantized model; here they set the activations' dtype.

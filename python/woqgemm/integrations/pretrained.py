@@ -47,7 +47,6 @@ def from_pretrained(
     require_extra()
     from woqgemm.checkpoints import reader
     from woqgemm.checkpoints.source import Source
-    from woqgemm.integrations.accelerate import accelerate
     from woqgemm.integrations.quantizer import Opened, WoqConfig
 
     quantization = WoqConfig(
@@ -73,8 +72,6 @@ def from_pretrained(
             checkpoint = reader.open_checkpoint(source)
         quantization._opened = Opened(checkpoint, ranks if ranks and ranks.size > 1 else None)
         result = _load(source, checkpoint, model_class, dtype, quantization, options)
-    if compile:
-        accelerate(result[0] if options.get("output_loading_info") else result, compile=True)
     return result
 
 

@@ -174,7 +174,7 @@ class WoqQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def attach(self, model: nn.Module) -> None:
         """Makes each transformers model in `model` that has a quantized layer know that it has."""
-        from woqgemm.integrations.accelerate import accelerate
+        from woqgemm.hf.accelerate import accelerate
 
         inner: set[nn.Module] = set()
         for part in methods.quantized_parts(model):
@@ -198,7 +198,7 @@ class WoqQuantizer(HfQuantizer):  # type: ignore[misc]
         return tensors, {}
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        from woqgemm.integrations.accelerate import restore
+        from woqgemm.hf.accelerate import restore
 
         parts = methods.quantized_parts(model)
         dequantize_model(model, dtype)

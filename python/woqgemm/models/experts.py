@@ -22,7 +22,7 @@ class WoqExperts(nn.Module):
     `weights` has gate, up and down for each expert in turn. With `clamp`, a pair (alpha, limit),
     the gate is gpt-oss's; otherwise it is `silu(gate) * up`. All weights share one buffer, so that
     a call costs the same for 8 experts and for 512. With `gelu`, the gate is Gemma 4's
-    `gelu_tanh(gate) * up`, which the grouped GEMM lacks, so the experts run one after another.
+    `gelu_tanh(gate) * up`.
     """
 
     gelu = False
@@ -72,8 +72,6 @@ class WoqExperts(nn.Module):
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """An index of `num_experts` is a slot with no expert, as in transformers."""
-        if self.gelu:
-            return self._one_by_one(hidden_states, top_k_index, top_k_weights, out_dtype)
         result: Tensor = ops.experts(
             hidden_states,
             top_k_index,
@@ -83,31 +81,13 @@ class WoqExperts(nn.Module):
             self.gate_bias,
             self.up_bias,
             self.down_bias,
-            "silu" if self.clamp is None else "clamped_swiglu",
+            "gelu_tanh" if self.gelu else "silu" if self.clamp is None else "clamped_swiglu",
             *(self.clamp or (1.0, 0.0)),
             self.precision,
             out_dtype,
             self.batch_invariant,
         )
         return result
-
-    def _one_by_one(
-        self, x: Tensor, index: Tensor, weights: Tensor, out_dtype: torch.dtype | None
-    ) -> Tensor:
-        def project(x: Tensor, start: int, size: int) -> Tensor:
-            data, *layout = PackedWeight(self.packed[start : start + size])._arguments()
-            options = (self.precision, torch.float32, self.batch_invariant)
-            y: Tensor = ops.linear_packed(x, data, None, *layout, *options)
-            return y
-
-        total = torch.zeros_like(x, dtype=torch.float32)
-        for expert in sorted(set(index.flatten().tolist()) - {self.num_experts}):
-            tokens, slots = torch.where(index == expert)
-            rows, (gate, up, down) = x[tokens], self.extents[expert].view(-1, 2).tolist()
-            gates = nn.functional.gelu(project(rows, *gate), approximate="tanh")
-            y = project((gates * project(rows, *up)).to(x.dtype), *down)
-            total.index_add_(0, tokens, y * weights[tokens, slots, None])
-        return total.to(out_dtype or x.dtype)
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, {next(self.weights())[1]}"

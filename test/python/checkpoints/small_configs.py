@@ -28,6 +28,9 @@ CLASSES = {
     for table in (modeling_auto.MODEL_MAPPING_NAMES, *reversed(_TABLES))
     for kind, names in table.items()
 }
+DECODERS = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+WINDOW = 8
+_WINDOWS = {r"\w*sliding_window(_size)?|attention_chunk_size|(attention_)?window_size": WINDOW}
 _MOST_WEIGHTS = 18_000_000
 _VOCAB = 128
 _LAYERS = r"(num|n)_(\w+_)?layers?|(en|de)coder_layers|depth"
@@ -88,6 +91,8 @@ def _shrunk(defaults, rules):
         limit = next((n for pattern, n in rules.items() if re.fullmatch(pattern, key)), None)
         if key == "use_cache":
             values[key] = False
+        elif key == "is_decoder" and _WINDOWS.keys() <= rules.keys():
+            values[key] = True
         elif value is None and rules is not _COUNTS:
             values[key] = _UNSET.get(key)
         elif isinstance(value, dict) and key.endswith(("config", "coder", "parameters")):
@@ -159,8 +164,8 @@ def output(model, inputs):
     return next(t for t in leaves if isinstance(t, torch.Tensor) and t.is_floating_point())
 
 
-def _build(kind, rules):
-    config_class, model_class = transformers.CONFIG_MAPPING[kind], CLASSES[kind]
+def _build(kind, rules, classes=CLASSES):
+    config_class, model_class = transformers.CONFIG_MAPPING[kind], classes[kind]
     model_class = getattr(transformers, model_class)
     config = config_class.from_dict(_shrunk(config_class().to_dict(), rules))
     if model_class.config_class is not config_class and hasattr(config, "text_config"):
@@ -183,6 +188,20 @@ def _inputs_that_run(model):
             if (found := output(model, inputs)).isfinite().all() and found.any():
                 return inputs
     return None
+
+
+def small_decoder(kind, generate):
+    """A float model for causal language modelling, of short windows, on which `generate` works."""
+    torch.manual_seed(0)
+    failure = None
+    for rules in (_COUNTS | _WIDTHS, _COUNTS | _ONE_HEAD, _COUNTS):
+        try:
+            model = _build(kind, _WINDOWS | rules, DECODERS)
+            if generate(model).isfinite().all():
+                return model
+        except Exception as error:  # a config or a model may raise anything for a bad size
+            failure = failure or error
+    pytest.skip(f"transformers gives no small model that generates: {failure!r:.200}")
 
 
 def save_small_model(kind, folder):

@@ -76,6 +76,8 @@ def test_a_long_prompt():
     message = "a prompt of 1 x 1048576 tokens and its answer did not fit.*max_new_tokens"
     with pytest.raises(MemoryError, match=message), little_memory(500):
         model.generate(prompt, max_new_tokens=2)
+    with pytest.raises(MemoryError, match="call did not fit.*shorter"), little_memory(500):
+        model(prompt)
 
 
 def test_a_long_prompt_for_the_command(tmp_path, capsys, monkeypatch):

@@ -74,8 +74,6 @@ def test_merging_into_4_bits_keeps_the_change(tmp_path):
 def test_transformers_own_methods_for_adapters(tmp_path):
     expected = tuned(tmp_path)
     model = woqgemm.from_pretrained(tmp_path / "base")
-    for layer in model.model.layers:  # unfused, as with an adapter, and so rounded alike
-        layer.self_attn.register_forward_hook(lambda *_: None)
     plain = logits(model)
     model.load_adapter(str(tmp_path / "adapter"))
     assert_near(model, expected)

@@ -21,7 +21,6 @@ from transformers import AutoModelForCausalLM
 
 import woqgemm
 from woqgemm import WoqConfig, WoqLinear
-from woqgemm.integrations.accelerate import restore
 
 
 @pytest.fixture(params=["loaded", "converted"])
@@ -237,7 +236,7 @@ def test_methods_that_should_change_nothing(tmp_path, quantized, skip):
     assert model.num_parameters() == tiny_models.build(tie_word_embeddings=True).num_parameters()
     for same in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(logits(same), expected)
-        assert same.num_parameters.model() is same
+        assert same.num_parameters.module() is same
     assert logits(model.half()).dtype == model.dtype == torch.float16
 
 
@@ -339,9 +338,9 @@ def test_a_pickle_names_only_the_modules_and_the_config(tmp_path, quantized, kin
             names.update([name] if module.startswith("woqgemm") else [])
             return super().find_class(module, name)
 
-    restore(model)  # what `accelerate` adds has tests of its own
+    logits(model)
     again = Noting(io.BytesIO(pickle.dumps(model))).load()
-    assert names <= {"WoqLinear", "WoqEmbedding", "WoqExperts", "WoqConfig"}
+    assert names <= {"WoqLinear", "WoqEmbedding", "WoqExperts", "WoqConfig", "bind_forward"}
     assert torch.equal(logits(again), logits(model))
     again.save_pretrained(tmp_path / "again")
     reopened = woqgemm.from_pretrained(tmp_path / "again")

@@ -1,0 +1,3 @@
+"""Records what a module computes, and runs it as a native program. docs/architecture.md explains
+the stages: record, lower, check and run.
+"""

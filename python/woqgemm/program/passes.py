@@ -1,0 +1,171 @@
+"""Rewrites of a list of instructions, steps and nodes that keep what it computes."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from woqgemm.program import native
+from woqgemm.program.graph import View
+from woqgemm.program.steps import Instruction, Step, conflict
+
+_MOST_SIBLINGS = 4
+
+
+def drop_unread(items: Sequence[Any], temporary: Collection[int]) -> list[Any]:
+    read: set[int] = set()
+    kept = []
+    for item in reversed(items):
+        if any(view.buffer in read or view.buffer not in temporary for view in item.writes):
+            kept.append(item)
+            read.update(view.buffer for view in item.reads)
+    return kept[::-1]
+
+
+def join_siblings(items: Sequence[Any]) -> list[Any]:
+    """Products of one x become one step, at the place of the first."""
+    result: list[Any] = []
+    for item in items:
+        place = None
+        if isinstance(item, Step) and item.kind == "product":
+            for i in reversed(range(len(result))):
+                if conflict(result[i], item):
+                    break
+                if _are_siblings(result[i], item):
+                    place = i
+        if place is None:
+            result.append(item)
+            continue
+        first = result[place]
+        words = (*first.words[:3], first.words[3] + 1, *first.words[4:], *item.words[4:])
+        result[place] = Step("product", words, first.writes + item.writes)
+    return result
+
+
+def _are_siblings(first: Any, second: Step) -> bool:
+    return (
+        isinstance(first, Step)
+        and (first.kind, first.words[:3]) == (second.kind, second.words[:3])
+        and first.writes[0].dtype == second.writes[0].dtype
+        and len(first.writes) < _MOST_SIBLINGS
+    )
+
+
+def skip_copies(items: Sequence[Any], temporary: Collection[int]) -> list[Any]:
+    """Instructions read a copy's source, or write its target, where the two are laid out alike."""
+    result = list(items)
+    for i, copy in enumerate(items):
+        if not (isinstance(copy, Instruction) and copy.operation == "copy" and copy.reads):
+            continue
+        copy = result[i]
+        target, source = copy.out, copy.reads[0]
+        if target.strides != source.strides or target.buffer == source.buffer:
+            continue
+        widens = target.dtype == torch.float32 and source.dtype in native.FLOATS
+        for old, new in ((target, source), (source, target)):
+            suits = old.dtype == new.dtype or (widens and old is target)
+            if suits and old.buffer in temporary and _rename(result, i, old, new):
+                result[i] = None
+                break
+    return [item for item in result if item is not None]
+
+
+def _rename(items: list[Any], copy: int, old: View, new: View) -> bool:
+    """Puts `new` in the place of `old`, which is all of its buffer, unless that could be told."""
+    users = [i for i, item in enumerate(items) if item and i != copy and _uses(item, old.buffer)]
+    if not users or old.offset or old.span != old.numel * old.dtype.itemsize:
+        return False
+    for i in users:
+        views = [view for view in (*items[i].reads, *items[i].writes) if view.buffer == old.buffer]
+        is_inside = all(v.dtype == old.dtype and v.offset + v.span <= old.span for v in views)
+        if not isinstance(items[i], Instruction) or not is_inside:
+            return False
+        if items[i].out.buffer == old.buffer and (i > copy or items[copy].out == old):
+            return False
+    # Before the copy, the two differ. After it, they are the same until one is written.
+    for i in range(min(users[0], copy), max(users[-1], copy) + 1):
+        if items[i] and i != copy:
+            used = (*items[i].reads, *items[i].writes) if i < copy else items[i].writes
+            if any(view.buffer == new.buffer for view in used):
+                return False
+
+    def renamed(view: View) -> View:
+        offset = new.offset + view.offset // old.dtype.itemsize * new.dtype.itemsize
+        return View(new.buffer, offset, new.dtype, *view[3:]) if view.buffer == old.buffer else view
+
+    for i in users:
+        items[i] = items[i].with_views(map(renamed, (items[i].out, *items[i].reads)))
+    return True
+
+
+def _uses(item: Any, buffer: int) -> bool:
+    return any(view.buffer == buffer for view in (*item.reads, *item.writes))
+
+
+def combine_instructions(items: Sequence[Any], temporary: Collection[int]) -> list[Any]:
+    """Moves an instruction into the only one that reads its result, where one can do both."""
+    writers = Counter(view.buffer for item in items for view in item.writes)
+    readers = Counter(buffer for item in items for buffer in {view.buffer for view in item.reads})
+    result: list[Any] = []
+    made_at: dict[int, int] = {}
+    for item in items:
+        for view in item.reads if isinstance(item, Instruction) else ():
+            buffer = view.buffer
+            if (
+                buffer in temporary
+                and writers[buffer] == readers[buffer] == 1
+                and buffer in made_at
+            ):
+                first = result[made_at[buffer]]
+                if first is None or not (both := _combined(first, item, view)):
+                    continue
+                read = {view.buffer for view in first.reads}
+                between = (other for other in result[made_at[buffer] + 1 :] if other is not None)
+                if not any(v.buffer in read for other in (*between, item) for v in other.writes):
+                    result[made_at[buffer]], item = None, both
+        if isinstance(item, Instruction):
+            made_at[item.out.buffer] = len(result)
+        result.append(item)
+    return [item for item in result if item is not None]
+
+
+def _combined(first: Instruction, second: Instruction, view: View) -> Instruction | None:
+    """`view` is how the second reads the first's result."""
+    others = [o for o in second.operands if o != view]
+    if first.reduced is not None or any(getattr(o, "buffer", None) == view.buffer for o in others):
+        return None
+    if (order := _order_of(first.out, view)) is None or "add_integers" in (first[0], second[0]):
+        return None
+    operands = tuple(
+        o.shaped(view.sizes, [0 if d is None else o.strides[d] for d in order])
+        if isinstance(o, View)
+        else o
+        for o in first.operands
+    )
+    source = operands[0]
+    unrounded = view.dtype == torch.float32
+    if first.operation == "copy" and isinstance(source, View):
+        if source.dtype == view.dtype or (unrounded and source.dtype in native.FLOATS):
+            return second._replace(
+                operands=tuple(source if o == view else o for o in second.operands)
+            )
+    elif second.operation == "copy" and (unrounded or second.out.dtype == view.dtype):
+        return Instruction(first.operation, second.out, operands)
+    elif first.operation == "multiply" and unrounded and len(others) == len(second.operands) - 1:
+        if second.operation == "add":
+            return Instruction("multiply_add", second.out, (*operands, *others))
+        if second.operation == "sum" and not others:
+            return Instruction("sum", second.out, operands)
+    return None
+
+
+def _order_of(written: View, read: View) -> list[int | None] | None:
+    """For each dimension of `read`, that of `written`, if the two have the same elements."""
+    if (written.offset, written.dtype, written.numel) != (read.offset, read.dtype, read.numel):
+        return None
+    dims = {pair: d for d, pair in enumerate(zip(written.sizes, written.strides, strict=True))}
+    pairs = list(zip(read.sizes, read.strides, strict=True))
+    if any(pair[0] > 1 and pair not in dims for pair in pairs):
+        return None
+    return [dims[pair] if pair[0] > 1 else None for pair in pairs]

@@ -1,0 +1,350 @@
+// The operations of a loop. Each reads and writes whole vectors of fp32 or bf16. Any other operand
+// goes through a buffer of fp32, so that no operation is compiled for each mix of types and
+// strides.
+
+// Four buffers take 16 KiB, half of the smallest L1.
+constexpr int64_t kBlockFloats = 1024;
+constexpr int64_t kBlockRows = 64;
+
+// Rows of whole vectors, or with `uniform` of one float each. The stride counts bytes.
+struct Rows {
+  std::byte* data;
+  int64_t stride;
+  bool is_bf16 = false;
+  bool uniform = false;
+};
+
+WOQ_INLINE Rows rows_of(float* data, int64_t stride) {
+  return {reinterpret_cast<std::byte*>(data), stride * 4};
+}
+
+WOQ_INLINE int64_t float_bytes(const Strided& m) { return m.dtype == DType::kFloat32 ? 4 : 2; }
+WOQ_INLINE bool has_dense_rows(const Strided& m) {
+  return m.dtype <= DType::kFloat16 && m.col_stride == float_bytes(m);
+}
+WOQ_INLINE bool is_transposed(const Strided& m) {
+  return m.dtype <= DType::kFloat16 && m.row_stride == float_bytes(m) &&
+         m.col_stride > m.row_stride;
+}
+
+// A part of the matrices that fits a buffer, once its rows are padded to whole vectors.
+struct Block {
+  int64_t row, col;
+  int64_t rows, cols;
+
+  int64_t padded() const { return (cols + kLanes - 1) / kLanes * kLanes; }
+  std::byte* in(const Strided& m) const { return m.data + row * m.row_stride + col * m.col_stride; }
+
+  bool is_whole_vectors_in(const Strided& m) const {
+    return has_dense_rows(m) && m.dtype != DType::kFloat16 && cols % kLanes == 0;
+  }
+  bool is_whole_squares_in(const Strided& m) const {
+    return is_transposed(m) && rows % kLanes == 0 && cols % kLanes == 0;
+  }
+  Rows rows_in(const Strided& m) const {
+    return {in(m), m.row_stride, m.dtype == DType::kBFloat16};
+  }
+};
+
+// Calls fn(row, col) for each square of kLanes.
+template <typename Fn>
+WOQ_INLINE void for_squares(const Block& block, const Fn& fn) {
+  for (int64_t row = 0; row < block.rows; row += kLanes) {
+    for (int64_t col = 0; col < block.cols; col += kLanes) fn(row, col);
+  }
+}
+
+// In registers, since a store for each value would cost more than all else.
+template <int... kLane>
+WOQ_INLINE VF gather(const std::byte* first, int64_t step, DType dtype,
+                     std::integer_sequence<int, kLane...> /*lanes*/) {
+  if (dtype == DType::kFloat32) return VF{load<float>(first + kLane * step)...};
+  return as<VF>(VU{load<uint16_t>(first + kLane * step)...} << 16);
+}
+
+void read_rows(const Strided m, const Block block, float padding, float* to) {
+  const std::byte* const first = block.in(m);
+  const int64_t padded = block.padded();
+  if (block.is_whole_squares_in(m)) {
+    return with_type(m.dtype, [&](auto type) {
+      for_squares(block, [&](int64_t row, int64_t col) {
+        VF square[kLanes];
+        for (int i = 0; i < kLanes; ++i)
+          square[i] = type.read(first + (col + i) * m.col_stride, row);
+        transpose_lanes(square);
+        for (int i = 0; i < kLanes; ++i) store(to + (row + i) * padded + col, square[i]);
+      });
+    });
+  }
+  const bool by_vectors = has_dense_rows(m) || m.dtype <= DType::kBFloat16;
+  const int64_t whole = by_vectors ? block.cols / kLanes * kLanes : 0;
+  for (int64_t row = 0; row < block.rows; ++row, to += padded) {
+    const std::byte* const from = first + row * m.row_stride;
+    if (has_dense_rows(m)) {
+      with_type(m.dtype, [&](auto type) {
+        for (int64_t i = 0; i < whole; i += kLanes) store(to + i, type.read(from, i));
+      });
+    } else {
+      for (int64_t i = 0; i < whole; i += kLanes) {
+        store(to + i, gather(from + i * m.col_stride, m.col_stride, m.dtype,
+                             std::make_integer_sequence<int, kLanes>{}));
+      }
+    }
+    if (whole < padded) store(to + padded - kLanes, splat(padding));
+    for (int64_t i = whole; i < block.cols; ++i)
+      to[i] = read_element(from + i * m.col_stride, m.dtype);
+  }
+}
+
+Rows rows_to_read(const Strided& m, Block block, float padding, float* buffer) {
+  if (block.is_whole_vectors_in(m)) return block.rows_in(m);
+  if (m.row_stride == 0) block.rows = 1;
+  const int64_t step = m.row_stride == 0 ? 0 : 1;
+  if (m.col_stride != 0 || block.cols % kLanes != 0) {
+    read_rows(m, block, padding, buffer);
+    return rows_of(buffer, step * block.padded());
+  }
+  if (m.dtype == DType::kFloat32) return {block.in(m), m.row_stride, false, true};
+  for (int64_t row = 0; row < block.rows; ++row) {
+    buffer[row] = read_element(block.in(m) + row * m.row_stride, m.dtype);
+  }
+  return {reinterpret_cast<std::byte*>(buffer), step * 4, false, true};
+}
+
+void write_rows(const float* from, const Block block, const Strided m) {
+  std::byte* const first = block.in(m);
+  const int64_t padded = block.padded();
+  if (m.dtype == DType::kUInt8) {
+    for (int64_t row = 0; row < block.rows; ++row) {
+      for (int64_t i = 0; i < block.cols; ++i) {
+        first[row * m.row_stride + i * m.col_stride] = std::byte{from[row * padded + i] != 0};
+      }
+    }
+    return;
+  }
+  const int64_t dense = has_dense_rows(m) ? block.cols / kLanes * kLanes : 0;
+  with_type(m.dtype, [&](auto type) {
+    if (block.is_whole_squares_in(m)) {
+      return for_squares(block, [&](int64_t row, int64_t col) {
+        VF square[kLanes];
+        for (int i = 0; i < kLanes; ++i) square[i] = load<VF>(from + (row + i) * padded + col);
+        transpose_lanes(square);
+        for (int i = 0; i < kLanes; ++i)
+          type.write(first + (col + i) * m.col_stride, row, square[i]);
+      });
+    }
+    for (int64_t row = 0; row < block.rows; ++row) {
+      const float* const values = from + row * padded;
+      std::byte* const to = first + row * m.row_stride;
+      for (int64_t i = 0; i < dense; i += kLanes) type.write(to, i, load<VF>(values + i));
+      for (int64_t i = dense; i < block.cols; i += kLanes) {
+        std::byte rounded[kVectorBytes];
+        type.write(rounded, 0, load<VF>(values + i));
+        for (int64_t lane = 0; lane < smaller<int64_t>(kLanes, block.cols - i); ++lane) {
+          __builtin_memcpy(to + (i + lane) * m.col_stride, rounded + lane * type.kBytes,
+                           type.kBytes);
+        }
+      }
+    }
+  });
+}
+
+// One row of an operand. Its branches go the same way for the whole of an operation.
+class Row {
+ public:
+  WOQ_INLINE Row(const Rows& rows, int64_t row)
+      : rows_(rows),
+        data_(rows.data + row * rows.stride),
+        held_(rows.uniform ? splat(load<float>(data_)) : VF{}) {}
+
+  WOQ_INLINE VF operator[](int64_t i) const {
+    return rows_.uniform ? held_ : rows_.is_bf16 ? Bf16::read(data_, i) : Fp32::read(data_, i);
+  }
+
+ private:
+  const Rows& rows_;
+  const std::byte* data_;
+  VF held_;
+};
+
+// Loads of what `fn` does not use are compiled away.
+template <typename Fn>
+WOQ_INLINE void map_rows(const Rows (&in)[3], int64_t rows, int64_t cols, const Rows out,
+                         const Fn& fn) {
+  const Rows first = in[0], second = in[1], third = in[2];
+  for (int64_t row = 0; row < rows; ++row) {
+    const Row a(first, row), b(second, row), c(third, row);
+    std::byte* const to = out.data + row * out.stride;
+    for (int64_t i = 0; i < cols; i += kLanes) {
+      const VF result = fn(a[i], b[i], c[i]);
+      out.is_bf16 ? Bf16::write(to, i, result) : Fp32::write(to, i, result);
+    }
+  }
+}
+
+void map(Operation operation, const Rows (&in)[3], int64_t rows, int64_t cols, const Rows& out) {
+  const VF one = splat(1.0F);
+#define WOQ_CASE(name, result)           \
+  case Operation::name:                  \
+    return map_rows(in, rows, cols, out, \
+                    [&](VF a, [[maybe_unused]] VF b, [[maybe_unused]] VF c) { return result; })
+  switch (operation) {
+    WOQ_CASE(copy, a);
+    WOQ_CASE(add, a + b);
+    WOQ_CASE(subtract, a - b);
+    WOQ_CASE(multiply, a * b);
+    WOQ_CASE(divide, a / b);
+    WOQ_CASE(multiply_add, a * b + c);  // rounded twice, as two operations are
+    WOQ_CASE(maximum, maximum(a, b));
+    WOQ_CASE(minimum, minimum(a, b));
+    WOQ_CASE(less, a < b ? one : VF{});
+    WOQ_CASE(less_equal, a <= b ? one : VF{});
+    WOQ_CASE(equal, a == b ? one : VF{});
+    WOQ_CASE(where, a != 0.0F ? b : c);
+    WOQ_CASE(exp, exponential(a));
+    WOQ_CASE(log, by_lane(a, [](float x) { return __builtin_logf(x); }));
+    WOQ_CASE(log1p, by_lane(a, [](float x) { return __builtin_log1pf(x); }));
+    WOQ_CASE(sqrt, square_root(a));
+    WOQ_CASE(rsqrt, one / square_root(a));
+    WOQ_CASE(sigmoid, sigmoid_times(a, one));
+    WOQ_CASE(silu, sigmoid_times(a, a));
+    WOQ_CASE(tanh, hyperbolic_tangent(a));
+    WOQ_CASE(gelu, gelu(a));
+    WOQ_CASE(gelu_tanh, gelu_by_tanh(a));
+    default:
+      break;
+  }
+#undef WOQ_CASE
+}
+
+class Computation {
+ public:
+  explicit Computation(const Elements& elements) : e_(elements) {
+    bool transposes = is_transposed(e_.out);
+    for (int i = 0; i < e_.operand_count; ++i) transposes |= is_transposed(e_.operands[i]);
+    const bool in_squares = transposes && e_.rows >= kLanes && e_.operation < Operation::sum;
+    block_cols_ = smaller(e_.cols, in_squares ? kBlockFloats / 16 : kBlockFloats);
+    block_rows_ = smaller(kBlockRows, kBlockFloats / Block{0, 0, 0, block_cols_}.padded());
+  }
+
+  void map_elements() {
+    for (int64_t row = 0; row < e_.rows; row += block_rows_) {
+      for (int64_t col = 0; col < e_.cols; col += block_cols_) map_block(block_at(row, col));
+    }
+  }
+
+  // `combine` takes a running result and the operands, and `merge` two results.
+  template <typename Combine, typename Merge>
+  void reduce(float start, const Combine& combine, const Merge& merge) {
+    if (e_.out.row_stride == 0 && e_.out.col_stride != 0) return reduce_columns(start, combine);
+    for (int64_t row = 0; row < e_.rows; row += block_rows_) {
+      const int64_t rows = block_at(row, 0).rows;
+      VF totals[kBlockRows];
+      for (int64_t i = 0; i < rows; ++i) totals[i] = splat(start);
+      for (int64_t col = 0; col < e_.cols; col += block_cols_) {
+        const Block block = block_at(row, col);
+        read(block, start);
+        for (int64_t i = 0; i < rows; ++i) {
+          totals[i] = merge(totals[i], reduce_row(i, block.padded(), start, combine, merge));
+        }
+      }
+      for (int64_t i = rows; i % kLanes != 0; ++i) totals[i] = splat(start);
+      for (int64_t i = 0; i < rows; i += kLanes) {
+        store(result_ + i, merge_lanes(totals + i, merge));
+      }
+      const Strided column{e_.out.data, 0, e_.out.row_stride, e_.out.dtype};
+      write_rows(result_, {0, row, 1, rows}, column);
+    }
+  }
+
+ private:
+  Block block_at(int64_t row, int64_t col) const {
+    return {row, col, smaller(block_rows_, e_.rows - row), smaller(block_cols_, e_.cols - col)};
+  }
+
+  // An absent operand is 1, so that a sum of a is a sum of a * b.
+  void read(const Block& block, float padding) {
+    for (int i = 0; i < 3; ++i) {
+      in_[i] = i < e_.operand_count ? rows_to_read(e_.operands[i], block, padding, buffers_[i])
+                                    : Rows{reinterpret_cast<std::byte*>(&one_), 0, false, true};
+    }
+  }
+
+  void map_block(const Block& block) {
+    read(block, 1);
+    const bool in_place = block.is_whole_vectors_in(e_.out);
+    map(e_.operation, in_, block.rows, block.padded(),
+        in_place ? block.rows_in(e_.out) : rows_of(result_, block.padded()));
+    if (!in_place) write_rows(result_, block, e_.out);
+  }
+
+  // Two results, so that an operation need not wait for the one before.
+  template <typename Combine, typename Merge>
+  WOQ_INLINE VF reduce_row(int64_t row, int64_t cols, float start, const Combine& combine,
+                           const Merge& merge) {
+    const Row a(in_[0], row), b(in_[1], row);
+    VF even = splat(start), odd = even;
+    for (int64_t i = 0; i < cols; i += kLanes) {
+      const VF next = combine(even, a[i], b[i]);
+      even = odd;
+      odd = next;
+    }
+    return merge(even, odd);
+  }
+
+  template <typename Combine>
+  WOQ_INLINE void reduce_columns(float start, const Combine& combine) {
+    for (int64_t col = 0; col < e_.cols; col += block_cols_) {
+      const int64_t cols = block_at(0, col).padded();
+      for (int64_t i = 0; i < cols; i += kLanes) store(result_ + i, splat(start));
+      for (int64_t row = 0; row < e_.rows; row += block_rows_) {
+        const Block block = block_at(row, col);
+        read(block, start);
+        int64_t i = 0;
+        for (; i + 4 * kLanes <= cols; i += 4 * kLanes) add_rows<4>(i, block.rows, combine);
+        for (; i < cols; i += kLanes) add_rows<1>(i, block.rows, combine);
+      }
+      write_rows(result_, {0, col, 1, block_at(0, col).cols}, e_.out);
+    }
+  }
+
+  template <int kVectors, typename Combine>
+  WOQ_INLINE void add_rows(int64_t col, int64_t rows, const Combine& combine) {
+    const Rows first = in_[0], second = in_[1];
+    VF totals[kVectors];
+    WOQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) totals[v] = load<VF>(result_ + col + v * kLanes);
+    for (int64_t row = 0; row < rows; ++row) {
+      const Row a(first, row), b(second, row);
+      WOQ_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        totals[v] = combine(totals[v], a[col + v * kLanes], b[col + v * kLanes]);
+      }
+    }
+    WOQ_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(result_ + col + v * kLanes, totals[v]);
+  }
+
+  float one_ = 1;
+  const Elements& e_;
+  int64_t block_cols_;
+  int64_t block_rows_;
+  Rows in_[3];
+  alignas(kLineBytes) float buffers_[3][kBlockFloats];
+  alignas(kLineBytes) float result_[kBlockFloats];
+};
+
+void compute(const Elements& elements) {
+  Computation computation(elements);
+  if (elements.operation == Operation::sum) {
+    computation.reduce(
+        0, [](VF sum, VF a, VF b) { return multiply_add(a, b, sum); },
+        [](VF a, VF b) { return a + b; });
+  } else if (elements.operation == Operation::largest) {
+    computation.reduce(
+        kMinusInfinity, [](VF largest, VF a, VF /*b*/) { return maximum(largest, a); },
+        [](VF a, VF b) { return maximum(a, b); });
+  } else {
+    computation.map_elements();
+  }
+}
