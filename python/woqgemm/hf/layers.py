@@ -25,7 +25,10 @@ _CALL_WITHOUT_HOOKS = nn.Module._call_impl.__code__  # with hooks, a function in
 
 _MOST_KINDS = 48  # of call that a layer remembers
 _MOST_REPLAYS = 4  # for each kind, which differ in their tensors' layouts or in a length's range
-_FREE_TRIES = 3  # recordings in a row that are never replayed, before waiting between tries
+# After this many recordings in a row that are never replayed, a layer waits longer and longer
+# between tries. One that could have been replayed is more hopeful: the model may just have changed.
+_FREE_TRIES = 3
+_FREE_REPLAYABLE_TRIES = 16
 
 
 class ModelCall(scope.Scope):
@@ -142,8 +145,9 @@ class LayerRunner:
         else:
             kind.reason = replay
         self.last = executable or kind.reason
-        if kind.wasted >= _FREE_TRIES and not (is_prompt and executable):
-            kind.waiting = 8 ** (kind.wasted - _FREE_TRIES + 2)
+        beyond = kind.wasted - (_FREE_REPLAYABLE_TRIES if executable else _FREE_TRIES)
+        if beyond >= 0 and not (is_prompt and executable):
+            kind.waiting = 8 ** (beyond + 2)
 
 
 def _stock_caller(frame: Any) -> int | None:

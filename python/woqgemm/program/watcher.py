@@ -33,7 +33,14 @@ _PURE_MODULES |= {"collections", "_collections", "re", "_warnings", "_weakref"}
 _PURE_FUNCTIONS = (sys.getrecursionlimit,)  # inspect.signature calls it
 _IMPURE_BUILTINS = {"print", "input", "open", "exec", "eval", "breakpoint"}
 # The recording itself; and a layer that logs is still recorded, though its program says nothing.
-_UNWATCHED = ("woqgemm.program", "woqgemm.hf", "torch.overrides", "logging", "warnings")
+_UNWATCHED = (
+    "woqgemm.program",
+    "woqgemm.hf",
+    "torch.overrides",
+    "torch._ops",
+    "logging",
+    "warnings",
+)
 # These matter only to gradients, or beside a forward hook.
 _IDLE_HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name) - {
     "_forward_hooks",
