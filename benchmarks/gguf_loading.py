@@ -45,7 +45,7 @@ def load_ours(path: Path, deps: Path) -> Result:
     import transformers.models.llama.modeling_llama
 
     import woqgemm.checkpoints.reader
-    import woqgemm.integrations.quantizer
+    import woqgemm.hf.quantizer
 
     transformers.logging.disable_progress_bar()
     start = time.perf_counter()

@@ -24,11 +24,11 @@ __all__ = [
 _HOMES = {
     "PackedWeight": "weights",
     "QuantizedWeight": "weights",
-    "WoqConfig": "integrations.quantizer",
+    "WoqConfig": "hf.quantizer",
     "WoqLinear": "models",
     "enable": "inductor",
     "explain": "explaining",
-    "from_pretrained": "integrations.pretrained",
+    "from_pretrained": "hf.pretrained",
     "quantize": "weights",
     "quantize_model": "models",
     "report": "inductor",
@@ -37,9 +37,9 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from woqgemm.explaining import explain
+    from woqgemm.hf.pretrained import from_pretrained
+    from woqgemm.hf.quantizer import WoqConfig
     from woqgemm.inductor import enable, report
-    from woqgemm.integrations.pretrained import from_pretrained
-    from woqgemm.integrations.quantizer import WoqConfig
     from woqgemm.linear import woq_linear
     from woqgemm.models import WoqLinear, quantize_model
     from woqgemm.weights import PackedWeight, QuantizedWeight, quantize
@@ -61,4 +61,4 @@ if "torch" in sys.modules:
     importlib.import_module("woqgemm.ops")
 
 importlib.import_module("woqgemm.migrations").find_removed_modules()
-importlib.import_module("woqgemm.integrations.registration").register()
+importlib.import_module("woqgemm.hf.registration").register()

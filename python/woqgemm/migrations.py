@@ -13,7 +13,9 @@ from typing import Any
 
 # A name in old pickles, and what takes the same arguments now.
 _RENAMED = {
-    "woqgemm.integrations.methods._Method": "woqgemm.integrations.methods:bind",
+    "woqgemm.integrations.methods._Method": "woqgemm.hf.methods:bind",
+    "woqgemm.integrations.quantizer.WoqConfig": "woqgemm.hf.quantizer:WoqConfig",
+    "woqgemm.integrations.quantizer.WoqQuantizer": "woqgemm.hf.quantizer:WoqQuantizer",
     "woqgemm.models.embedding._new_tied": "woqgemm.models.embedding:WoqEmbedding.blank",
     "woqgemm.integrations.cache.GrowingLayer": "transformers.cache_utils:DynamicLayer",
     "woqgemm.integrations.forward._Forward": "woqgemm.migrations:own_forward",

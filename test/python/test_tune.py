@@ -122,9 +122,7 @@ def test_a_model_is_tuned_once_for_each_distinct_layer(table_path, challenger_wi
     model = torch.nn.Sequential(*(torch.nn.Linear(256, n) for n in (64, 64, 48)))
     model = woqgemm.quantize_model(model, "int4")
     model.dtype = torch.float32
-    monkeypatch.setattr(
-        "woqgemm.integrations.pretrained.from_pretrained", lambda *args, **options: model
-    )
+    monkeypatch.setattr("woqgemm.hf.pretrained.from_pretrained", lambda *args, **options: model)
     assert main(["tune", "--model", "any", "-m", "1", "--rounds", "6"]) == 0
     keys = [(e["format"], e["group_size"], e["n"], e["k"]) for e in saved(table_path)]
     assert keys == [("int4", 128, 48, 256), ("int4", 128, 64, 256)]

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
 
     require_extra()
     from woqgemm.checkpoints.source import Source
-    from woqgemm.integrations.folders import export_folder, write_folder
+    from woqgemm.hf.folders import export_folder, write_folder
 
     # An exception removes the partial folder; the default action would leave it.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _model_problems(args: argparse.Namespace, threads: int) -> list[Problem]:
     import torch
 
-    from woqgemm.integrations.pretrained import from_pretrained
+    from woqgemm.hf.pretrained import from_pretrained
     from woqgemm.models import WoqLinear
 
     group_size: Any = "auto" if args.group_size is None else args.group_size or None

@@ -9,13 +9,14 @@ import safetensors
 import torch
 from torch import Tensor
 
-from woqgemm.checkpoints import conversions, packed, staging
-from woqgemm.checkpoints.blueprint import Places
+from woqgemm.checkpoints import packed, staging
 from woqgemm.core.memory import fitting, is_out_of_memory
+from woqgemm.hf.loading import conversions
+from woqgemm.hf.loading.blueprint import Places
 from woqgemm.models import WoqEmbedding, WoqLinear, experts
 from woqgemm.models.linear import StateWithViews
+from woqgemm.models.replacement import original_of
 from woqgemm.models.request import DEFAULT_OPTIONS
-from woqgemm.models.succession import original_of
 from woqgemm.models.tensor_parallel import ParallelExperts, RowParallelLinear
 from woqgemm.models.weight_view import WeightView
 from woqgemm.weights import PackedWeight

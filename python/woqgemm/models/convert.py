@@ -16,8 +16,8 @@ from woqgemm.models.adopt import adopt
 from woqgemm.models.embedding import WoqEmbedding, float_class, tie_embedding
 from woqgemm.models.heap import release_free_memory
 from woqgemm.models.linear import WoqLinear
+from woqgemm.models.replacement import copy_hooks, original_of, record_original, with_parameters
 from woqgemm.models.request import Calibration, Request
-from woqgemm.models.succession import hand_over, original_of, refilled, take_over
 from woqgemm.weights import GroupSize, PackedWeight, QuantizedWeight
 
 
@@ -121,7 +121,7 @@ def _convert(model: nn.Module, names: list[str], request: Request) -> nn.Module:
         if (weight := packed[transposed]) is None:
             return model
         new = WoqLinear(weight, old.bias, dtype=old.weight.dtype, **request.options)
-        take_over(new, old)
+        record_original(new, old)
         replacements[old] = new
         head = head if transposed else new
     for name in names:
@@ -172,7 +172,7 @@ def dequantize_model(
                 if old not in restored:
                     with fitting(f"the float weight of {name}", "a 16-bit dtype needs less"):
                         restored[old] = _float_module(old, floats, dtype)
-                    hand_over(restored[old], old)
+                    copy_hooks(restored[old], old)
                 parent._modules[name] = restored[old]
     return len(restored)
 
@@ -185,9 +185,9 @@ def _float_module(old: Any, floats: Any, dtype: torch.dtype | None) -> Any:
         new = object.__new__(float_class(old))
         new.__dict__.update({key: value for key, value in vars(old).items() if key != "linear"})
         new._modules = {name: child for name, child in old._modules.items() if name != "linear"}
-        return refilled(new, {"weight": floats(old.linear)})
+        return with_parameters(new, {"weight": floats(old.linear)})
     original = original_of(old) or nn.Linear(old.in_features, old.out_features, device="meta")
     weight = floats(old).T.contiguous() if selection.is_conv1d(original) else floats(old)
-    new = refilled(original, {"weight": weight})
+    new = with_parameters(original, {"weight": weight})
     new.bias = old.bias
     return new

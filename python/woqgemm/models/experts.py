@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from woqgemm import ops
 from woqgemm.models.heap import joined
 from woqgemm.models.linear import WoqLinear
-from woqgemm.models.succession import original_of, refilled, take_over
+from woqgemm.models.replacement import original_of, record_original, with_parameters
 from woqgemm.weights import PackedWeight, QuantizedWeight
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -161,7 +161,7 @@ def replace(
         options["clamp"] = (float(module.alpha), float(module.limit))
     new = WoqExperts(weights, **options)
     new.gelu = _activation(module) == "GELUTanh"
-    take_over(new, module)
+    record_original(new, module)
     return new
 
 
@@ -192,7 +192,7 @@ def restore(block: WoqExperts, dtype: torch.dtype | None) -> Any:
         part.copy_(weight.dequantize())
     for name, bias in biases_of(block).items():
         values[name].copy_(bias)
-    return refilled(module, values)
+    return with_parameters(module, values)
 
 
 def biases_of(block: Any) -> dict[str, Tensor]:

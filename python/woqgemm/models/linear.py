@@ -14,8 +14,8 @@ from woqgemm.codegen.formats import FORMATS
 from woqgemm.core.errors import require_type
 from woqgemm.linear import woq_linear
 from woqgemm.models import undo
+from woqgemm.models.replacement import is_conv1d, original_of
 from woqgemm.models.requantize import requantize
-from woqgemm.models.succession import is_conv1d, original_of
 from woqgemm.models.weight_view import WeightView
 from woqgemm.weights import PackedWeight, QuantizedWeight, require_weight
 

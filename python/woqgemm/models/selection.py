@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from woqgemm.models import experts
-from woqgemm.models.succession import is_conv1d as is_conv1d
-from woqgemm.models.succession import is_from_transformers
+from woqgemm.models.replacement import is_conv1d as is_conv1d
+from woqgemm.models.replacement import is_from_transformers
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -15,8 +15,8 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from tiny_models import edit_json, float_weight, logits, weights_of
 
 import woqgemm
-from woqgemm.checkpoints import export
 from woqgemm.cli.main import main
+from woqgemm.hf import export
 
 GROUPS = {"strategy": "group", "group_size": 32}
 MXFP4 = {"num_bits": 4, "type": "float", "scale_dtype": torch.uint8, **GROUPS}
@@ -217,7 +217,7 @@ def test_a_gguf_is_exported(tmp_path, capsys, monkeypatch, kind, is_exact):
     (tmp_path / "float").mkdir()
     gguf_writer.write(tmp_path / "float" / "m.gguf", tiny_models.build(), kind)
     # The test's file has no vocabulary.
-    monkeypatch.setattr("woqgemm.integrations.folders._write_side_files", lambda *_: None)
+    monkeypatch.setattr("woqgemm.hf.folders._write_side_files", lambda *_: None)
     assert quantize_command(tmp_path) == 0
     assert ("weights are rounded again, to int8" not in capsys.readouterr().err) == is_exact
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")

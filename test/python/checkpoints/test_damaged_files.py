@@ -13,7 +13,7 @@ from tiny_models import FIXTURES, copy_fixture, edit_json, logits
 
 import woqgemm
 from woqgemm.checkpoints.source import Source
-from woqgemm.integrations.folders import write_folder
+from woqgemm.hf.folders import write_folder
 
 INDEX = "model.safetensors.index.json"
 

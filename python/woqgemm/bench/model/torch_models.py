@@ -13,7 +13,7 @@ from torch._inductor import cpu_vec_isa
 
 from woqgemm.bench.model import seeded
 from woqgemm.bench.model.request import TOKENS_A_TURN, Request
-from woqgemm.integrations.pretrained import from_pretrained
+from woqgemm.hf.pretrained import from_pretrained
 from woqgemm.measuring.timing import Unavailable
 from woqgemm.models import WoqLinear
 from woqgemm.models.experts import WoqExperts

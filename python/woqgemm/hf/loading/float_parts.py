@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from woqgemm.checkpoints import conversions
-from woqgemm.checkpoints.blueprint import Blueprint, refuse_missing
 from woqgemm.checkpoints.entries import Entry
 from woqgemm.core.errors import naming
+from woqgemm.hf.loading import conversions
+from woqgemm.hf.loading.blueprint import Blueprint, refuse_missing
 
 
-class Unread:
+class LazyTensor:
     """An entry for transformers' `state_dict` argument, read as a safetensors slice would be."""
 
     def __init__(self, key: str, entry: Entry) -> None:
@@ -22,7 +22,7 @@ class Unread:
             return self.entry.read_tensor()[index].clone()
 
 
-class Withheld:
+class HiddenParameters:
     """Hides parameters from transformers' loader, which keeps all that it reads resident.
 
     They stay on the meta device, neither missing nor read, until `release`.

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from woqgemm.checkpoints import config, export, reader, staging
+from woqgemm.checkpoints import config, reader, staging
 from woqgemm.checkpoints.side_files import copy_all_but_weights
 from woqgemm.checkpoints.source import Source
 from woqgemm.checkpoints.tokenizer import load_tokenizer
 from woqgemm.core.memory import fitting
-from woqgemm.hf import saving
-from woqgemm.integrations.pretrained import bars_on_terminals, from_pretrained
+from woqgemm.hf import export, saving
+from woqgemm.hf.pretrained import bars_on_terminals, from_pretrained
 from woqgemm.models.request import Request
 
 

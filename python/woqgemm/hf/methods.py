@@ -5,14 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from woqgemm import migrations
 from woqgemm.core.memory import SHORTER_TEXT, fitting
 from woqgemm.hf.bound import Bound
 from woqgemm.models import WoqEmbedding, WoqLinear
 from woqgemm.models.experts import WoqExperts
 from woqgemm.models.weight_view import WeightView
-
-__getattr__ = migrations.old_names(__name__)
 
 
 class _BoundMethod(Bound):

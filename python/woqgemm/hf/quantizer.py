@@ -22,7 +22,7 @@ from woqgemm.checkpoints.entries import Checkpoint
 from woqgemm.checkpoints.settings import Settings
 from woqgemm.core.memory import SMALLER_MODEL, fitting
 from woqgemm.core.names import MODEL_PRECISION
-from woqgemm.integrations import methods
+from woqgemm.hf import methods
 from woqgemm.models.convert import dequantize_model
 from woqgemm.models.request import Calibration, Request
 from woqgemm.models.tensor_parallel import Ranks
@@ -152,8 +152,8 @@ class WoqQuantizer(HfQuantizer):  # type: ignore[misc]
 
         transformers 5.20 does not pass the model.
         """
-        from woqgemm.checkpoints.assembly import Assembly
-        from woqgemm.checkpoints.blueprint import Blueprint
+        from woqgemm.hf.loading.assembly import Assembly
+        from woqgemm.hf.loading.blueprint import Blueprint
 
         if self._loading is not None:  # an adapter is loaded through here too
             (model, opened), self._loading = self._loading, None

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import logging
 
-from woqgemm.checkpoints import conversions
-from woqgemm.checkpoints.blueprint import Blueprint
-from woqgemm.checkpoints.float_parts import Withheld
-from woqgemm.checkpoints.lending import lending
 from woqgemm.core.errors import naming
 from woqgemm.core.memory import SMALLER_MODEL, fitting
+from woqgemm.hf.loading import conversions
+from woqgemm.hf.loading.blueprint import Blueprint
+from woqgemm.hf.loading.float_parts import HiddenParameters
+from woqgemm.hf.loading.streaming import streaming_weights
 from woqgemm.models import WoqLinear, experts, selection, slices, tensor_parallel, tie_embedding
 from woqgemm.models.convert import is_head
 from woqgemm.models.heap import release_free_memory
+from woqgemm.models.replacement import record_original
 from woqgemm.models.request import Request
-from woqgemm.models.succession import take_over
 from woqgemm.weights import PackedWeight, QuantizedWeight
 
 Weight = QuantizedWeight | PackedWeight
@@ -60,13 +60,15 @@ class Assembly:
         self.float_experts = sorted(blueprint.expert_keys.keys() - set(self.experts))
         # Largest first: its float copy is then gone before the rest of the model takes memory.
         self.steps = sorted(self._steps(), key=lambda step: -step[0])
-        self.withheld = Withheld(blueprint, self._own_names(), self.experts + self.float_experts)
+        self.hidden = HiddenParameters(
+            blueprint, self._own_names(), self.experts + self.float_experts
+        )
 
     def run(self) -> None:
         with fitting("what stays in float of the model", SMALLER_MODEL):
-            self.withheld.release()
+            self.hidden.release()
         if self.request.calibration is not None:
-            with lending(self.model, lambda name: self.blueprint.read(name).to(self._dtype(name))):
+            with streaming_weights(self.model, lambda n: self.blueprint.read(n).to(self._dtype(n))):
                 self.request.calibrate(self.model)
         silent = True if self.ranks and self.ranks.rank > 0 else None  # None asks for a terminal
         total, done = sum(size for size, _ in self.steps), 0
@@ -186,7 +188,7 @@ class Assembly:
             elif old not in replacements:
                 bias = old.bias if rows is None or old.bias is None else old.bias.data[rows].clone()
                 replacements[old] = head = WoqLinear(packed, bias, **options)
-                take_over(head, old)
+                record_original(head, old)
             self.model.set_submodule(sharer, replacements[old])
         self._restore_sharers(name, options["dtype"])
 

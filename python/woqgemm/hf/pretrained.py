@@ -47,7 +47,7 @@ def from_pretrained(
     require_extra()
     from woqgemm.checkpoints import reader
     from woqgemm.checkpoints.source import Source
-    from woqgemm.integrations.quantizer import Opened, WoqConfig
+    from woqgemm.hf.quantizer import Opened, WoqConfig
 
     quantization = WoqConfig(
         format,
@@ -92,8 +92,8 @@ def _load(
     options: dict[str, Any],
 ) -> Any:
     from woqgemm.checkpoints import config as configs
-    from woqgemm.checkpoints.float_parts import Unread
     from woqgemm.checkpoints.tokenizer import load_tokenizer
+    from woqgemm.hf.loading.float_parts import LazyTensor
 
     config = configs.choose_config(checkpoint.config, options)
     dtype = dtype or configs.own_dtype(config, checkpoint.entries)
@@ -107,7 +107,7 @@ def _load(
     if source.is_ordinary and "transformers_weights" not in checkpoint.config:
         return type(empty).from_pretrained(source.location, **source.hub_options(), **options)
     # transformers cannot read these files, so it is handed their tensors.
-    state = {key: Unread(key, entry) for key, entry in checkpoint.entries.items()}
+    state = {key: LazyTensor(key, entry) for key, entry in checkpoint.entries.items()}
     options = {"generation_config": generation, "state_dict": state} | options
     result = type(empty).from_pretrained(None, **options)
     model = result[0] if options.get("output_loading_info") else result

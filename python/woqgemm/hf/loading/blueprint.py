@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from woqgemm.checkpoints import conversions, stacks
 from woqgemm.checkpoints.entries import Entry, is_plain_float
+from woqgemm.hf.loading import conversions, stacks
 from woqgemm.models import experts, selection
 
 _EXPERT_KEY = re.compile(r"(.*)\.(\d{1,9})\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.weight")

@@ -44,5 +44,5 @@ def _after_import(name: str, then: Callable[[], object]) -> None:
 
 def register() -> None:
     load = importlib.import_module
-    _after_import("transformers.quantizers.auto", lambda: load("woqgemm.integrations.quantizer"))
+    _after_import("transformers.quantizers.auto", lambda: load("woqgemm.hf.quantizer"))
     _after_import("peft.peft_model", lambda: load("woqgemm.hf.peft").install())

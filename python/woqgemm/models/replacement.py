@@ -1,4 +1,4 @@
-"""What a quantized module takes over from the float one, and how it gives that back."""
+"""What a quantized module keeps of the float one that it replaces, so that it can be restored."""
 
 import copy
 from typing import Any
@@ -17,17 +17,19 @@ _HOOKS = (
 )
 
 
-def hand_over(new: nn.Module, old: nn.Module) -> None:
+def copy_hooks(new: nn.Module, old: nn.Module) -> None:
     """The mode and the hooks. transformers must not take `new` for one that needs random values."""
     new.__dict__.update({name: getattr(old, name) for name in _HOOKS}, _is_hf_initialized=True)
     new.train(old.training)
 
 
-def take_over(new: nn.Module, old: nn.Module) -> None:
-    """Also keeps `old` without its values, though not as a child."""
-    hand_over(new, old)
+def record_original(new: nn.Module, old: nn.Module) -> None:
+    """Copies the hooks, and keeps `old` without its values, though not as a child."""
+    copy_hooks(new, old)
     if type(old) is not nn.Linear:
-        new.__dict__["_original"] = refilled(old, {n: p.to("meta") for n, p in _own(old).items()})
+        new.__dict__["_original"] = with_parameters(
+            old, {n: p.to("meta") for n, p in _own(old).items()}
+        )
 
 
 def original_of(module: nn.Module) -> Any:
@@ -44,7 +46,7 @@ def is_from_transformers(module: nn.Module | None, name: str) -> bool:
     return type(module).__name__ == name and type(module).__module__.startswith("transformers.")
 
 
-def refilled(module: nn.Module, values: dict[str, Tensor]) -> Any:
+def with_parameters(module: nn.Module, values: dict[str, Tensor]) -> Any:
     """A copy of `module` with other values for these parameters."""
     result = copy.copy(module)
     result._parameters = module._parameters | {

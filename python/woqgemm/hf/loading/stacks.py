@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from woqgemm.checkpoints.conversions import Renamer
 from woqgemm.checkpoints.entries import Entry
+from woqgemm.hf.loading.conversions import Renamer
 from woqgemm.models import experts, slices
 from woqgemm.weights import QuantizedWeight
 

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import logging
 
-from woqgemm.checkpoints import compressed, config, conversions, shards
-from woqgemm.checkpoints.blueprint import Blueprint
+from woqgemm.checkpoints import compressed, config, shards
 from woqgemm.checkpoints.compressed import Scheme
 from woqgemm.checkpoints.entries import Checkpoint, Entry
 from woqgemm.checkpoints.tokenizer import write_json
 from woqgemm.core.errors import naming
 from woqgemm.core.memory import SMALLER_MODEL, fitting
+from woqgemm.hf.loading import conversions
+from woqgemm.hf.loading.blueprint import Blueprint
 from woqgemm.models import experts, selection
 from woqgemm.models.request import Request
 from woqgemm.weights import PackedWeight, QuantizedWeight, quantize

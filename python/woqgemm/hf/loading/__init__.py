@@ -1,0 +1,1 @@
+"""Puts a checkpoint's tensors into a transformers model, quantizing them one at a time."""

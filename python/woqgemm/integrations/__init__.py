@@ -1,1 +1,0 @@
-"""What plugs into other libraries: transformers, and serving."""
