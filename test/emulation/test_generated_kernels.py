@@ -10,12 +10,12 @@ import reference
 import torch
 from bochs import Program
 from builds import BUILD, ROOT, link_static, output_of, static_conformance
+from cross_compiling import generate_kernels
 from model import on_model
 from torch._inductor.cpp_builder import CppTorchOptions
 
 import woqgemm
 from woqgemm.codegen import ISAS
-from woqgemm.inductor.cross import generate_kernels
 from woqgemm.inductor.source import stage_name
 
 HERE = Path(__file__).parent

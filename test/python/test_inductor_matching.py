@@ -28,7 +28,7 @@ from torchao.quantization import (
 
 import woqgemm
 from woqgemm.core import aten_int4
-from woqgemm.inductor.job import decode, linears
+from woqgemm.graph.job import decode, linears
 
 aten = torch.ops.aten
 N, K = 48, 64
@@ -217,7 +217,7 @@ DECLINED = {
     "not quantized": lambda x, w, s: F.linear(x, s.expand(K, N).T),
     "no multiple of 16": scaled_as(N, 8, 1),
     "not consecutive": scaled_as(N, 1, 16),
-    "blocks of output channels": scaled_as(3, 1, 1),
+    "several output channels": scaled_as(3, 1, 1),
     "rounded to torch.bfloat16": dequantized_in(torch.bfloat16),
     "codes are torch.uint8": lambda x, w, s: F.linear(x, w.view(torch.uint8) * s[:, None]),
     "is not (codes - zeros)": lambda x, w, s: F.linear(x, (w * s[:, None]).relu()),

@@ -17,6 +17,7 @@ from compiling import (
     start_afresh,
     statuses,
 )
+from cross_compiling import generate_kernels
 from torch import nn
 from torch._inductor import config
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
@@ -24,7 +25,6 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 import woqgemm
 from woqgemm import ops
 from woqgemm.codegen import ISAS
-from woqgemm.inductor.cross import generate_kernels
 from woqgemm.models import tie_embedding
 
 TORCH = Path(torch.__file__).parent

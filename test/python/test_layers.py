@@ -10,8 +10,8 @@ ROOT = Path(__file__).parents[2]
 CPP = ["include", "base", "plan", "host", "weight", "runtime", "program", "torch"]
 PYTHON = [
     *("migrations", "codegen", "core", "blocks", "ops", "weights", "linear", "quantization"),
-    *("measuring", "tuning", "inductor", "models", "program", "checkpoints", "hf", "explaining"),
-    *("serving", "bench", "cli"),
+    *("measuring", "tuning", "graph", "inductor", "models", "program", "checkpoints", "hf"),
+    *("explaining", "serving", "bench", "cli"),
 ]
 
 

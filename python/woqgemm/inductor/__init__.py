@@ -1,7 +1,7 @@
 """The torch.compile backend. docs/torch-compile.md is its manual.
 
-match (with dequantization) finds the linears, rewrite groups them into jobs, and lowering (with
-epilogue and source) generates a kernel for each job.
+woqgemm.graph finds the linears and groups them, rewrite replaces each group with a job, and
+lowering (with epilogue and source) generates a kernel for each job.
 """
 
 from .compiler import backend, enable

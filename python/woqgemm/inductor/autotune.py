@@ -23,6 +23,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from woqgemm import ops
 from woqgemm.codegen import templates_digest
 from woqgemm.core.names import DTYPES
+from woqgemm.graph import job as jobs
+from woqgemm.graph.dequantization import Operand
+from woqgemm.graph.match import Linear
+from woqgemm.graph.nodes import value
 from woqgemm.measuring.layer import Layer, random_x
 from woqgemm.measuring.limits import copy_count, last_cache_bytes
 from woqgemm.measuring.timing import Timer, interleave, repeating
@@ -30,11 +34,6 @@ from woqgemm.tuning import native
 from woqgemm.tuning.problem import Problem
 from woqgemm.tuning.search import search
 from woqgemm.tuning.trial import ColdWeights, Trial
-
-from . import job as jobs
-from .dequantization import Operand
-from .match import Linear
-from .nodes import value
 
 OURS, ATEN, ONEDNN = "woqgemm", "ATen", "oneDNN"
 

@@ -1,23 +1,16 @@
 """The entry points: Inductor with our passes, for one compilation or for all."""
 
 import functools
-import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 
+from . import misfits
 from .passes import AfterFreezing, TakeLinears
-
-# What a change in Inductor's private API looks like from our side of it.
-_MISFITS = (AttributeError, ImportError, NotImplementedError, TypeError)
-_PRIVATE_API_USERS = {
-    str(Path(__file__).with_name(name)) for name in ("lowering.py", "epilogue.py")
-}
 
 
 class _Lowering:
@@ -29,7 +22,7 @@ class _Lowering:
             from . import lowering
 
             lowering.register()
-        except _MISFITS as error:
+        except misfits.ERRORS as error:
             self.give_up(error)
         return bool(vars(self).get("fits", True))
 
@@ -44,18 +37,6 @@ class _Lowering:
 
 
 _lowering = _Lowering()
-
-
-def _misfit_behind(error: BaseException | None) -> BaseException | None:
-    """Inductor wraps what a lowering raises; finds the original, if it came through our files."""
-    ours = False
-    while error is not None:
-        frames = traceback.walk_tb(error.__traceback__)
-        ours |= any(frame.f_code.co_filename in _PRIVATE_API_USERS for frame, _ in frames)
-        if ours and isinstance(error, _MISFITS):
-            return error
-        error = error.__context__
-    return None
 
 
 def _with_our_passes(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,11 +69,10 @@ def backend(
 
     try:
         compiled: Callable[..., Any] = compile_graph()
-    except Exception as error:
-        misfit = _misfit_behind(error) if _lowering.fits else None
-        if misfit is None:
+    except Exception:
+        if not (misfits.noted and _lowering.fits):
             raise
-        _lowering.give_up(misfit)
+        _lowering.give_up(misfits.noted.pop())
         compiled = compile_graph()
     return compiled
 

@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from woqgemm import ops
-
-from .job import WEIGHT_OPERANDS, decode, define, linears
+from woqgemm.graph.job import WEIGHT_OPERANDS, decode, define, linears
 
 # The packed weights that some compiled graph still holds. A key has the address of the codes,
 # so that two weights that happen to be equal stay two constants: a cached graph may serve others.

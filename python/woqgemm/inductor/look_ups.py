@@ -8,14 +8,9 @@ from torch.fx import Graph
 
 from woqgemm import ops
 from woqgemm.core.schemas import bind
-
-from .job import FLOAT_DTYPES, Layer, look_up
-from .match import read_our_operator
-from .nodes import (
-    Declined,
-    add,
-    value,
-)
+from woqgemm.graph.job import FLOAT_DTYPES, Layer, look_up
+from woqgemm.graph.linears import read_our_operator
+from woqgemm.graph.nodes import Declined, add, value
 
 
 def replace_look_ups(graph: Graph) -> None:

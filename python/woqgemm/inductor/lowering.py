@@ -19,11 +19,10 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from woqgemm import ops
+from woqgemm.graph.job import Job, decode, linears, look_up
 
-from . import source
-from .cross_target import cross_target
+from . import misfits, source
 from .epilogue import generate_store
-from .job import Job, decode, linears, look_up
 from .reporting import Entry, record
 
 _CPU = torch.device("cpu")
@@ -79,11 +78,12 @@ def _unit(kernel: Any) -> source.Unit:
 def _template_buffer(
     layout: ir.Layout, inputs: Sequence[Any], render: Callable[[Any, Sequence[Any]], str]
 ) -> Any:
+    @misfits.noting()
     def make_kernel_render(
         _: object, flag_template_buffer_has_other_users: bool, epilogue_nodes: Sequence[Any] = ()
     ) -> tuple[Any, Callable[[], str]]:
         kernel = CppTemplateKernel(_KERNEL_NAME, parallel_num_threads())
-        return kernel, functools.partial(render, kernel, epilogue_nodes)
+        return kernel, functools.partial(misfits.noting()(render), kernel, epilogue_nodes)
 
     unused: Any = None  # the template and the choice, which only autotuning reads
     return ir.CppTemplateBuffer(layout, inputs, make_kernel_render, unused, unused)
@@ -98,13 +98,12 @@ class _JobTemplate:
         self.x = _in_memory(view(x, [sympy.prod(x.get_size()[:-1]), job.k]))
         inputs = [_in_memory(operand) for operand in operands]
         self.operands = [nodes for _, nodes in job.split(inputs)]
-        target = cross_target.get()
-        specs = source.specs_for(job, x.get_dtype(), target.isa if target else None)
+        specs = source.specs_for(job, x.get_dtype())
         self.engines = ", ".join(spec.engine.name for spec in specs)
         # Contraction would change the bits, which the library's own micro-kernels then keep.
         may = config.cpp.enable_floating_point_contract_flag == "off"
         may &= all("packed" in operands for operands in self.operands)
-        self.specs = [s for s in specs if target or (may and source.pays_to_specialize(s))]
+        self.specs = [s for s in specs if may and source.pays_to_specialize(s)]
 
         m, dtype = self.x.get_size()[0], getattr(torch, job.out_dtype)
         layouts = [ir.FixedLayout(_CPU, dtype, [m, sympy.Integer(layer.n)]) for layer in job.layers]
@@ -135,11 +134,8 @@ class _JobTemplate:
                 layers.append(layer(store=_fused_store(kernel, outputs, nodes)))
             else:
                 layers.append(layer(y=kernel.args.output(outputs[0].get_name())))
-            for index in members if cross_target.get() is None else ():
+            for index in members:
                 self._report(index, nodes)
-        if target := cross_target.get():
-            parameters, arguments, _ = kernel.args.cpp_argdefs()
-            target.add(parameters, arguments, self.job, x, layers, self.specs)
         return source.render_layers(_unit(kernel), self.job, x, layers, self.specs)
 
     def _stores(self, epilogue: Sequence[Any]) -> list[tuple[list[int], list[Any]]]:
@@ -221,6 +217,7 @@ def _operation_names(linears_node: Node, nodes: Sequence[Any]) -> list[str]:
     return list(dict.fromkeys(names)) or ["a conversion"] * bool(nodes)
 
 
+@misfits.noting()
 def _lower_linears(x: Any, operands: Sequence[Any], spec: str) -> list[Any]:
     template = _JobTemplate(decode(spec), x, operands)
     return [
@@ -229,6 +226,7 @@ def _lower_linears(x: Any, operands: Sequence[Any], spec: str) -> list[Any]:
     ]
 
 
+@misfits.noting()
 def _lower_look_up(operands: Sequence[Any], rows: Any, spec: str) -> Any:
     job = decode(spec)
     [(layer, nodes)] = job.split([_in_memory(operand) for operand in operands])

@@ -15,14 +15,17 @@ from torch.fx import Graph
 
 import woqgemm
 from woqgemm.codegen import templates_digest
+from woqgemm.graph.epilogues import residual_sum
+from woqgemm.graph.job import linears
+from woqgemm.graph.linears import Unmatched, find_linears
+from woqgemm.graph.match import Linear
+from woqgemm.graph.nodes import value
+from woqgemm.graph.siblings import group_siblings
 
 from .freezing import undo_packing
 from .look_ups import replace_look_ups
-from .match import Linear, find_linears
-from .nodes import value
 from .reporting import Entry, record
-from .residuals import keep_residuals_in_stores
-from .rewrite import Rewriter, group_siblings
+from .rewrite import Rewriter
 
 # Entries that the joint pass made, for each compilation in progress. See reporting.record.
 _unrecorded: weakref.WeakKeyDictionary[object, list[tuple[str, int, Entry]]]
@@ -32,7 +35,8 @@ _unrecorded = weakref.WeakKeyDictionary()
 @functools.cache
 def _code_digest() -> str:
     digest = hashlib.sha256(f"{woqgemm.__version__} {templates_digest()}".encode())
-    for path in sorted(Path(__file__).parent.glob("*.py")):
+    package = Path(woqgemm.__file__).parent
+    for path in sorted([*package.glob("graph/*.py"), *package.glob("inductor/*.py")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
@@ -55,7 +59,11 @@ class TakeLinears(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         found = dict(find_linears(graph))
         matches = [linear for linear in found.values() if isinstance(linear, Linear)]
-        entries = {at: entry for at, entry in found.items() if isinstance(entry, Entry)}
+        entries = {
+            at: Entry(left.name, "declined", left.reason)
+            for at, left in found.items()
+            if isinstance(left, Unmatched)
+        }
         name = _graph_name(graph, matches, entries)
         rewriter = Rewriter(graph)
         if self.generate:
@@ -77,11 +85,15 @@ class TakeLinears(CustomGraphPass):
         return f"woqgemm {_code_digest()} {self.generate} {features}"
 
 
+def _entry(linear: Linear, status: str, reason: str) -> Entry:
+    return Entry(linear.name, status, reason, linear.job.format, linear.n, linear.job.k)
+
+
 def _take_without_generating(rewriter: Rewriter, linear: Linear) -> Entry:
     if linear.job.aten_order:
-        return linear.entry("declined", "only a generated kernel reads ATen's int4 order")
+        return _entry(linear, "declined", "only a generated kernel reads ATen's int4 order")
     rewriter.use_prebuilt_operator(linear)
-    return linear.entry("taken", "by the prebuilt operator")
+    return _entry(linear, "taken", "by the prebuilt operator")
 
 
 def _take(
@@ -97,10 +109,20 @@ def _take(
             use = rewriter.use_aten if verdict.winner == autotune.ATEN else rewriter.use_onednn
             for linear in siblings:
                 use(linear)
-            return {s.position: s.entry("declined", verdict.reason) for s in siblings}
+            return {s.position: _entry(s, "declined", verdict.reason) for s in siblings}
         job = dataclasses.replace(job, plan=verdict.plan)
     rewriter.use_job(siblings, job, freezing=freezing)
     return {}
+
+
+def _keep_residuals_in_stores(graph: Graph) -> None:
+    """Has Inductor store `residual + linear(x)`, which lets it fuse the sum into our kernel.
+
+    Left alone, it stores the product, and adds the two again in every kernel that reads the sum.
+    """
+    for job in graph.find_nodes(op="call_function", target=linears):
+        for total in filter(None, map(residual_sum, job.users)):
+            total.meta["inductor_realize_to_strides"] = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +131,7 @@ class AfterFreezing(CustomGraphPass):
 
     def __call__(self, graph: Graph) -> None:
         undo_packing(graph)
-        keep_residuals_in_stores(graph)
+        _keep_residuals_in_stores(graph)
         if context := TracingContext.try_get():
             for row in _unrecorded.pop(context, []):
                 record(*row)

@@ -1,8 +1,8 @@
-"""Replaces matched linears with jobs, putting siblings that share x into one."""
+"""Replaces matched linears with jobs."""
 
 import dataclasses
 import operator
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,49 +10,14 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 
 from woqgemm import ops
+from woqgemm.graph.dequantization import Operand
+from woqgemm.graph.job import WEIGHT_OPERANDS, Job, Layer, linears
+from woqgemm.graph.match import Linear
+from woqgemm.graph.nodes import CONVERT, add, aten, value
 
-from .dequantization import Operand
 from .freezing import pack_constant
-from .job import WEIGHT_OPERANDS, Job, Layer, linears
-from .match import Linear
-from .nodes import (
-    CONVERT,
-    add,
-    aten,
-    is_reshape,
-    is_tensor,
-    source,
-    value,
-)
 
-# Siblings' results are all alive at once. Six is enough for a block with attention and a gated MLP
-# side by side, and stops every layer's cross-attention from running before the first needs it.
-_MAX_SIBLINGS = 6
 _DENSE = torch.contiguous_format
-
-
-def _identity(x: Node) -> Hashable:
-    """Equal for nodes that hold the same matrix: each linear reshapes or casts x for itself."""
-    shape, dtypes = str(value(x).shape), []
-    while x.args and is_tensor(x.args[0]) and (is_reshape(x) or x.target is CONVERT):
-        if x.target is CONVERT:
-            dtypes.append(value(x).dtype)
-        x = source(x)
-    return x, shape, tuple(dtypes)
-
-
-def group_siblings(matches: Iterable[Linear]) -> list[list[Linear]]:
-    groups: list[list[Linear]] = []
-    latest: dict[Hashable, list[Linear]] = {}
-    for linear in matches:
-        region = (linear.node.meta.get("recompute"), linear.node.meta.get("ac_graph_id"))
-        shared = (_identity(linear.x), linear.job, "packed" in linear.operands, region)
-        key = shared if linear.can_have_siblings else linear.node
-        if key not in latest or len(latest[key]) == _MAX_SIBLINGS:
-            groups.append([])
-            latest[key] = groups[-1]
-        latest[key].append(linear)
-    return groups
 
 
 def _operand_nodes(linear: Linear) -> dict[str, Node]:

@@ -10,9 +10,8 @@ import torch
 from woqgemm import ops
 from woqgemm.codegen import FORMATS, KernelSpec, render, render_micro_kernels
 from woqgemm.core.names import PRECISIONS
+from woqgemm.graph.job import DTYPES, Job, dtype_name
 from woqgemm.tuning import native
-
-from .job import DTYPES, Job, dtype_name
 
 
 @dataclass(frozen=True)
@@ -59,11 +58,11 @@ class Unit:
 
 
 def pays_to_specialize(spec: KernelSpec) -> bool:
-    """A block of one step has no loop. Nothing else gains: see benchmarks/generated_kernels.py."""
+    """A group of one step has no loop. Nothing else gains: see benchmarks/generated_kernels.py."""
     return spec.group_size % 32 == 16 and bool(spec.engine.register_panels)
 
 
-def specs_for(job: Job, x_dtype: torch.dtype, isa: str | None) -> list[KernelSpec]:
+def specs_for(job: Job, x_dtype: torch.dtype, isa: str | None = None) -> list[KernelSpec]:
     """One for each engine that the planner picks for the job at some M.
 
     Only a packed weight's bytes tell what parameters it has, so each takes all that it might.

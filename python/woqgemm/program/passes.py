@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
+from woqgemm.graph.sharing import Product, may_share_step
 from woqgemm.program import native
 from woqgemm.program.graph import View
 from woqgemm.program.steps import Instruction, Step, conflict
-
-_MOST_SIBLINGS = 4
 
 
 def drop_unread(items: Sequence[Any], temporary: Collection[int]) -> list[Any]:
@@ -46,10 +45,14 @@ def join_siblings(items: Sequence[Any]) -> list[Any]:
 def _are_siblings(first: Any, second: Step) -> bool:
     return (
         isinstance(first, Step)
-        and (first.kind, first.words[:3]) == (second.kind, second.words[:3])
-        and first.writes[0].dtype == second.writes[0].dtype
-        and len(first.writes) < _MOST_SIBLINGS
+        and first.kind == "product"
+        and may_share_step(_product(first), len(first.writes), _product(second))
     )
+
+
+def _product(step: Step) -> Product:
+    precision, batch_invariant, x = step.words[:3]
+    return Product(x, precision, batch_invariant, step.writes[0].dtype)
 
 
 def skip_copies(items: Sequence[Any], temporary: Collection[int]) -> list[Any]:

@@ -14,7 +14,17 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .nodes import CONVERT, RESHAPES, Declined, add, aten, is_tensor, known_equal, source, value
+from woqgemm.graph.nodes import (
+    CONVERT,
+    RESHAPES,
+    Declined,
+    add,
+    aten,
+    is_tensor,
+    known_equal,
+    source,
+    value,
+)
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _WIDE_INTEGERS = (torch.int16, torch.int32, torch.int64)
@@ -105,7 +115,7 @@ class Operand:
         tensor = value(self.node)
         return (self.digits[-1].axis == "n") == known_equal(tensor.stride(-1), 1)
 
-    def block(self, axis: str, size: int) -> int | None:
+    def run_length(self, axis: str, size: int) -> int | None:
         """How many consecutive n or k share an element; None if the sharers are scattered."""
         step = min((digit.step for digit in self.digits if digit.axis == axis), default=size)
         return step if step * self.extent(axis) == size else None
@@ -295,9 +305,9 @@ def _group_size(name: str, parameter: Operand, n: int, k: int) -> int:
         integers = (torch.int8, torch.uint8, *_WIDE_INTEGERS) if name == "zeros" else ()
         if dtype not in (*_FLOATS, *integers):
             raise Declined(f"the {name} are {dtype}")
-    if parameter.block("n", n) not in (1, n):
-        raise Declined(f"the {name} are shared by blocks of output channels")
-    group_size = parameter.block("k", k)
+    if parameter.run_length("n", n) not in (1, n):
+        raise Declined(f"the {name} are shared by several output channels")
+    group_size = parameter.run_length("k", k)
     if group_size is None:
         raise Declined(f"the {name} are shared by inputs that are not consecutive")
     if group_size != k and group_size % 16:

@@ -2,8 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -13,23 +12,19 @@ from woqgemm.codegen import FORMATS
 from woqgemm.core import aten_int4
 from woqgemm.core.names import PRECISIONS
 from woqgemm.core.schemas import bind
-
-from .dequantization import Operand, is_quantized, read_weight
-from .job import DTYPES, FLOAT_DTYPES, WEIGHT_OPERANDS, Job, dtype_name
-from .nodes import (
-    CONVERT,
+from woqgemm.graph.dequantization import Operand, is_quantized, read_weight
+from woqgemm.graph.epilogues import absorb_scale_and_bias, per_channel
+from woqgemm.graph.job import DTYPES, FLOAT_DTYPES, WEIGHT_OPERANDS, Job, dtype_name
+from woqgemm.graph.match import Linear
+from woqgemm.graph.nodes import (
     RESHAPES,
     Declined,
     aten,
-    is_reshape,
-    is_tensor,
     known_equal,
     module_path,
-    only_user,
     source,
     value,
 )
-from .reporting import Entry
 
 _MAX_FEATURES = 1 << 24  # woq::kMaxFeatures
 
@@ -41,27 +36,14 @@ _ATEN_INT4 = aten._weight_int4pack_mm_for_cpu.default
 _LINEARS = frozenset({*_MATMULS, *_OURS, *_MXFP4_X, _ATEN_INT8, _ATEN_INT4})
 
 
-@dataclass
-class Linear:
-    """One linear that we can run. Its result takes the place of `node`."""
+class Unmatched(NamedTuple):
+    """A linear that is left as it is."""
 
-    node: Node
     name: str
-    position: int
-    x: Node
-    n: int
-    job: Job  # with no layers yet
-    operands: dict[str, Node | Operand]
-    # Later multiplications and additions that `operands` now covers, each with its other input.
-    absorbed: list[tuple[Node, Node]] = field(default_factory=list)
-    addend: Node | None = None  # addmm's first operand, where it is no bias
-    can_have_siblings: bool = True
-
-    def entry(self, status: str, reason: str) -> Entry:
-        return Entry(self.name, status, reason, self.job.format, self.n, self.job.k)
+    reason: str
 
 
-def find_linears(graph: Graph) -> Iterator[tuple[int, Linear | Entry]]:
+def find_linears(graph: Graph) -> Iterator[tuple[int, Linear | Unmatched]]:
     """Yields each linear of the forward pass, with its position: as a match, or as declined."""
     computed = _nodes_after_a_linear(graph)
     candidates = [node for node in graph.nodes if _is_linear(node)]
@@ -69,7 +51,7 @@ def find_linears(graph: Graph) -> Iterator[tuple[int, Linear | Entry]]:
         try:
             linear = _match(node, position, computed)
         except Declined as reason:
-            yield position, Entry(module_path(node), "declined", str(reason))
+            yield position, Unmatched(module_path(node), str(reason))
             continue
         # Siblings run at once, so none may need another's result.
         inputs = [o.node if isinstance(o, Operand) else o for o in linear.operands.values()]
@@ -137,7 +119,7 @@ def _match(node: Node, position: int, computed: set[Node]) -> Linear:
         _read_matmul(linear)
     if max(linear.n, linear.job.k) > _MAX_FEATURES:
         raise Declined(f"N or K is over {_MAX_FEATURES}")
-    _absorb_scale_and_bias(linear, computed)
+    absorb_scale_and_bias(linear, computed)
     linear.operands.setdefault("scales", Operand(1.0))
     return linear
 
@@ -216,57 +198,8 @@ def _read_matmul(linear: Linear) -> None:
     linear.n, linear.operands = weight.n, dict(weight.operands)
     linear.job = dataclasses.replace(linear.job, k=weight.k, group_size=weight.group_size)
     if node.target is aten.addmm.default:
-        bias = _per_channel(source(node), node, linear.n, scalar=False)
+        bias = per_channel(source(node), node, linear.n, scalar=False)
         if bias is None:
             linear.addend = source(node)
         else:
             linear.operands["bias"] = bias
-
-
-def _per_channel(argument: object, result: Node, n: int, *, scalar: bool) -> Operand | None:
-    """`argument`, if it holds one value for each of the n columns of `result`, or one for all."""
-    if isinstance(argument, int | float):
-        return Operand(float(argument)) if scalar else None
-    if not isinstance(argument, Node) or not is_tensor(argument):
-        return None
-    shape = value(argument).shape
-    if not value(argument).dtype.is_floating_point or value(argument).dtype.itemsize == 1:
-        return None
-    if not all(known_equal(size, 1) for size in shape[:-1]):
-        return None
-    if shape and known_equal(shape[-1], n):
-        return Operand.along_n(argument, n, value(result).dtype)
-    if scalar and known_equal(value(argument).numel(), 1):
-        return Operand.along_n(argument, 1, value(result).dtype)
-    return None
-
-
-_AFTER_MATMUL: dict[object, str] = {aten.mul.Tensor: "scales", aten.add.Tensor: "bias"}
-
-
-def _absorb_scale_and_bias(linear: Linear, computed: set[Node]) -> None:
-    """Takes in `* scales` and `+ bias` after the matmul, so that they precede its one rounding."""
-    node, dtype = linear.node, value(linear.node).dtype
-    while "bias" not in linear.operands and linear.addend is None:
-        user = only_user(node)
-        if user is None or not is_tensor(user) or value(user).dtype is not dtype:
-            return
-        if value(user).dim() == 0 or not known_equal(value(user).shape[-1], linear.n):
-            return
-        if not is_reshape(user) and user.target is not CONVERT:
-            name = _AFTER_MATMUL.get(user.target)
-            if name is None or user.kwargs or value(user).dim() != value(node).dim():
-                return
-            if name == "scales" and not linear.operands.keys().isdisjoint(("scales", "offsets")):
-                return
-            other: Any = user.args[1] if user.args[0] is node else user.args[0]
-            if isinstance(other, Node) and other in computed:
-                return
-            if name == "bias" and is_tensor(other) and value(other).dim() != 1:
-                return  # a residual of one row: as an epilogue it shares the kernel of other M
-            operand = _per_channel(other, user, linear.n, scalar=name == "scales")
-            if operand is None:
-                return
-            linear.operands[name] = operand
-            linear.absorbed.append((user, node))
-        node = user
