@@ -24,6 +24,7 @@ add_compile_options($<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 include(GNUInstallDirs)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 include(cmake/generate_kernels.cmake)
+include(cmake/nlohmann_json.cmake)
 
 woq_generate_kernels(${PROJECT_BINARY_DIR}/generated WOQ_GENERATED_SOURCES
   --last-isa ${WOQ_LAST_ISA})
@@ -35,6 +36,7 @@ add_library(woq_core STATIC ${WOQ_SOURCES} ${WOQ_GENERATED_SOURCES})
 target_include_directories(woq_core PUBLIC
   csrc/include csrc templates ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(woq_core PUBLIC OpenMP::OpenMP_CXX)
+target_include_directories(woq_core SYSTEM PUBLIC ${WOQ_JSON_INCLUDE_DIR})
 
 # The same objects, of which only the public API is exported.
 add_library(woqgemm SHARED $<TARGET_OBJECTS:woq_core>)

@@ -23,6 +23,12 @@ def find_torch() -> Path | None:
     return next((f for f in folders if (f / "include/torch/csrc/stable/c/shim.h").exists()), None)
 
 
+def find_json_headers() -> str:
+    """Returns the folder with nlohmann/json that pip installed for this build, if it did."""
+    spec = importlib.util.find_spec("nlohmann_json")
+    return str(Path(spec.origin).with_name("include")) if spec and spec.origin else ""
+
+
 class CMakeBuild(build_ext):
     def run(self) -> None:
         # WOQ_BUILD_DIR names a build tree to reuse, such as the one that `make build` leaves.
@@ -44,6 +50,7 @@ class CMakeBuild(build_ext):
         shutil.rmtree(tree, ignore_errors=True)
         options = {
             "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_INCLUDE_PATH": find_json_headers(),
             "Python_EXECUTABLE": sys.executable,
             "WOQ_TORCH_DIR": find_torch(),
             "WOQ_BUILD_TORCH": "ON",
@@ -69,6 +76,6 @@ class PlatformWheel(bdist_wheel):
 setup(
     ext_modules=[Extension("woqgemm.libwoqgemm_ops", sources=[])],
     cmdclass={"build_ext": CMakeBuild, "bdist_wheel": PlatformWheel},
-    setup_requires=[] if find_torch() else ["torch>=2.13"],
+    setup_requires=["nlohmann-json==3.12.0", *([] if find_torch() else ["torch>=2.13"])],
     options={"build": {"build_base": "build-wheel"}},
 )

@@ -14,8 +14,6 @@
 
 namespace woq {
 
-class Json;
-
 inline constexpr int kTuningVersion = 1;
 
 // Of Mc and Nc. It bounds the scratch memory that a table can ask for.
@@ -42,10 +40,6 @@ bool is_in_range(const Choices& choices);
 // Nothing, if the choices are out of range or their engine may not serve the problem.
 std::optional<Plan> plan_from(const Choices& choices, const Problem& problem,
                               const Machine& machine);
-
-// Throws std::invalid_argument for what it does not know.
-Choices read_choices(const Json& plan);
-std::string write_choices(const Choices& choices);
 
 struct TuningTable {
   // Threads, format, group size, M, N, depth, and the engine of the default plan, which stands for

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <iterator>
 
-#include "base/json.h"
+#include "base/names.h"
 #include "host/tuning_file.h"
 #include "plan/planner.h"
 #include "scratch_folder.h"
@@ -48,26 +48,10 @@ std::string engine_for(const Problem& problem, const Machine& machine) {
   return name_of(*make_plan(problem, machine).numerics.engine);
 }
 
-TEST(Json, ReadsWhatTheStandardAllows) {
-  const Json json = Json::parse(
-      "\xEF\xBB\xBF{ \"a\":[-0.5e+3 ,null, true,{}],\r\n\"b\":\"\\ud83d\\ude00\\n\\/\",\"c\":1,"
-      "\"c\":-7}\n");
-  EXPECT_EQ(json["a"].items().size(), 4);
-  EXPECT_TRUE(json["a"].items()[2].flag());
-  EXPECT_EQ(json["b"].text(), "\xF0\x9F\x98\x80\n/");
-  EXPECT_EQ(json["c"].integer(-7, 0), -7);
-  EXPECT_EQ(Json::parse(quote("\"\\\n\x1F")).text(), "\"\\\n\x1F");
-}
-
-TEST(Json, RefusesTheRest) {
-  for (const char* text : {"", "{", "[1,]", "{\"a\" 1}", "{a:1}", "01", "1.", "-", "nul", "NaN",
-                           "\"\\u12\"", "\"\\x\"", "\"a", "\"\n\"", "{} {}"}) {
-    EXPECT_THROW(Json::parse(text), std::invalid_argument) << text;
-  }
-  EXPECT_THROW(Json::parse(std::string(100000, '[')), std::invalid_argument);
-  for (const char* text : {"1.5", "1e1", "\"1\"", "99999999999999999999", "101", "true"}) {
-    EXPECT_THROW(Json::parse(text).integer(0, 100), std::invalid_argument) << text;
-  }
+TEST(Tuning, ATableThatAnEditorSavedReadsTheSame) {
+  const std::string text =
+      "\xEF\xBB\xBF" + fixture_with("{\n", "{\r\n\"note\": \"\\\"" + std::string(20, '[') + "\",");
+  EXPECT_EQ(parse_tuning_table(text, kTunedCpu).plans.size(), 2);
 }
 
 TEST(Tuning, Version1StillReads) {
@@ -75,10 +59,9 @@ TEST(Tuning, Version1StillReads) {
   Runner runner(call, tuned(fixture()));
   const Plan plan = runner.default_plan();
   EXPECT_TRUE(plan.tuned);
-  EXPECT_EQ(write_choices(choices_of(plan)),
-            R"({"engine": "portable fp32", "mc": 6, "nc": 48, "kc": 384, "fused": false, )"
-            R"("order": "horizontal", "split_k": true, "threads": 2, "domain_chunk": 3, )"
-            R"("prefetch": 16384})");
+  const Choices written{&engine_named("engine", "portable fp32"), 6,    48, 384, false,
+                        order_named("order", "horizontal"),       true, 2,  3,   16384};
+  EXPECT_TRUE(choices_of(plan) == written);
   runner.run(plan);
   EXPECT_EQ(find_error(call.y, Reference(call)), "");
 }
@@ -110,7 +93,7 @@ TEST(Tuning, NeverOverridesPrecisionIsaOrBatchInvariance) {
   problem.precision = Precision::kExact;
   const auto entry = [](const std::string& from, const std::string& to) {
     return fixture_with(R"("avx2 int16", "plan": {"engine": "avx2 fp32")",
-                        quote(from) + R"(, "plan": {"engine": )" + quote(to));
+                        '"' + from + R"(", "plan": {"engine": ")" + to + '"');
   };
   EXPECT_EQ(engine_for(problem, tuned(entry("avx2 fp32", "avx2 int16"), kTunedCpu, avx2)),
             "avx2 fp32");
@@ -129,7 +112,8 @@ TEST(Tuning, MeasuredPeaksRankThePermittedEngines) {
 }
 
 TEST(Tuning, ABadEntryIsLeftOutAndTheOthersStay) {
-  for (const char* nc : {"0", "40", "-16", "1048576", "4294967312", "48.0", "null"}) {
+  for (const char* nc : {"0", "40", "-16", "1048576", "4294967312", "48.0", "null", "\"48\"",
+                         "18446744073709551615"}) {
     const TuningTable table =
         parse_tuning_table(fixture_with(R"("nc": 48)", R"("nc": )" + std::string(nc)), kTunedCpu);
     EXPECT_EQ(table.plans.size(), 1) << nc;
@@ -151,6 +135,10 @@ TEST(Tuning, AFileOfNoUseIsOnlyAWarning) {
   EXPECT_PRED2(has, warning(folder.write("cut", fixture().substr(0, 400))), "not JSON");
   EXPECT_PRED2(has, warning(folder.write("new", fixture_with(": 1,", ": 2,"))), "version 2");
   EXPECT_PRED2(has, warning(folder.write("big", std::string(9 << 20, ' '))), "over 8 MiB");
+  EXPECT_PRED2(has, warning(folder.write("deep", std::string(1 << 20, '['))), "than 16 deep");
+  EXPECT_PRED2(has, warning(folder.write("huge", fixture_with("1.125", "1e999"))), "not JSON");
+  EXPECT_PRED2(has, warning(folder.write("list", "[]")), "\"version\" is missing");
+  EXPECT_LT(warning(folder.write("long", '"' + std::string(1 << 20, 'a'))).size(), 500);
   EXPECT_PRED2(has, warning(folder.path()), "not a file");
   ASSERT_EQ(mkfifo((folder.path() + "/pipe").c_str(), 0600), 0);
   EXPECT_PRED2(has, warning(folder.path() + "/pipe"), "not a file");
