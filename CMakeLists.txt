@@ -6,7 +6,11 @@ option(WOQ_BUILD_TESTS "Build the C++ tests" OFF)
 option(WOQ_BUILD_BENCHMARKS "Build the C++ microbenchmarks" OFF)
 set(WOQ_LAST_ISA amx CACHE STRING "Leave out the engines of later instruction sets")
 
-if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+if(NOT PROJECT_IS_TOP_LEVEL)
+  # These follow the parent's flags, in this folder alone. Unoptimized kernels are of no use even
+  # in a debug build, and fast math would break their guards against NaN and overflow.
+  add_compile_options(-O2 -fno-fast-math)
+elseif(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 # The kernels unroll for themselves; -O3 would only make them bigger and slower to build.
@@ -21,6 +25,7 @@ add_compile_options(-Wall -Wextra -ffp-contract=off)
 # Clang warns of an `omp simd` loop that it leaves scalar, which costs only time.
 add_compile_options($<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 
+include(cmake/check_compiler.cmake)
 include(GNUInstallDirs)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 include(cmake/generate_kernels.cmake)
@@ -37,32 +42,12 @@ target_include_directories(woq_core PUBLIC
   csrc/include csrc templates ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(woq_core PUBLIC OpenMP::OpenMP_CXX)
 target_include_directories(woq_core SYSTEM PUBLIC ${WOQ_JSON_INCLUDE_DIR})
+woq_usual_group_sizes(group_sizes)
+set_source_files_properties(csrc/weight/quantize.cpp PROPERTIES
+  COMPILE_DEFINITIONS WOQ_USUAL_GROUP_SIZES=${group_sizes})
 
-# The same objects, of which only the public API is exported.
-add_library(woqgemm SHARED $<TARGET_OBJECTS:woq_core>)
-add_library(woqgemm::woqgemm ALIAS woqgemm)
-target_include_directories(woqgemm PUBLIC
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>
-  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_compile_features(woqgemm PUBLIC cxx_std_17)
-target_link_libraries(woqgemm PRIVATE OpenMP::OpenMP_CXX)
-target_link_options(woqgemm PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
-set_target_properties(woqgemm PROPERTIES
-  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
-
-include(CMakePackageConfigHelpers)
-write_basic_package_version_file(woqgemmConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
-set(WOQ_PACKAGE_DIR ${CMAKE_INSTALL_LIBDIR}/cmake/woqgemm)
-install(TARGETS woqgemm EXPORT woqgemm LIBRARY COMPONENT cpp)
-install(DIRECTORY csrc/include/woq TYPE INCLUDE COMPONENT cpp)
-install(EXPORT woqgemm NAMESPACE woqgemm:: FILE woqgemmConfig.cmake
-  DESTINATION ${WOQ_PACKAGE_DIR} COMPONENT cpp)
-install(FILES ${PROJECT_BINARY_DIR}/woqgemmConfigVersion.cmake
-  DESTINATION ${WOQ_PACKAGE_DIR} COMPONENT cpp)
-
-if(WOQ_BUILD_TORCH OR WOQ_BUILD_TESTS)
-  add_subdirectory(csrc/program)
-endif()
+add_subdirectory(csrc/program EXCLUDE_FROM_ALL)
+include(cmake/package.cmake)
 if(WOQ_BUILD_TORCH)
   add_subdirectory(csrc/torch)
   add_subdirectory(benchmarks/probes)

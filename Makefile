@@ -23,7 +23,7 @@ for_goals = $(if $(filter $1,$(MAKECMDGOALS)),$2)
 SYSTEM_PACKAGES = g++ python3-venv
 SYSTEM_PACKAGES += $(call for_goals,demo test% bench% hardware-report,python3-dev)  # torch.compile
 SYSTEM_PACKAGES += $(call for_goals,test% lint hardware-report,\
-  libgtest-dev libbenchmark-dev libxbyak-dev libdnnl-dev nlohmann-json3-dev)
+  libgtest-dev libbenchmark-dev libxbyak-dev libdnnl-dev nlohmann-json3-dev pkgconf)
 OPTIONAL_PACKAGES =
 
 .DEFAULT_GOAL := build

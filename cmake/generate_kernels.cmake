@@ -29,3 +29,12 @@ function(woq_generate_kernels directory result)
   include(${directory}/sources.cmake)
   set(${result} ${sources} PARENT_SCOPE)
 endfunction()
+
+# Sets `result` to the group size that each format is quantized with by default, between commas.
+function(woq_usual_group_sizes result)
+  execute_process(COMMAND ${Python_EXECUTABLE} -B -c
+    "from codegen.formats import FORMATS; print(*(f.usual_group_size for f in FORMATS.values()), sep=',')"
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/python/woqgemm
+    OUTPUT_VARIABLE sizes OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${result} ${sizes} PARENT_SCOPE)
+endfunction()

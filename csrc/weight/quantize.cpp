@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cfloat>
 #include <cmath>
+#include <iterator>
 #include <new>
 #include <vector>
 
@@ -24,6 +25,10 @@ namespace {
 // A task has about this many weights, and at least the rows of a transposed weight's cache line.
 constexpr int64_t kTaskWeights = int64_t{1} << 17;
 constexpr int64_t kMinTaskRows = 32;
+
+// By format. The build reads them from python/woqgemm/codegen/formats.py, as Python does.
+constexpr int64_t kUsualGroupSizes[] = {WOQ_USUAL_GROUP_SIZES};
+static_assert(std::size(kUsualGroupSizes) == std::size(kFormats));
 
 // One row at a time as fp32, padded with zeros.
 class RowReader {
@@ -139,7 +144,10 @@ QuantizedWeight describe_quantized(const ConstMatrix& weight, Format format,
   QuantizedWeight like;
   like.format = format;
   like.in_features = k;
-  like.group_size = options.group_size == 0 ? info.group_size : options.group_size;
+  like.group_size = options.group_size;
+  if (like.group_size == kDefaultGroupSize)
+    like.group_size = kUsualGroupSizes[static_cast<int>(format)];
+  if (like.group_size == 0) like.group_size = info.group_size;
   check_sizes(format, n, k, like.group_size);
   if (!options.symmetric && !info.takes_zeros) {
     refuse("symmetric is false, but ", info.name, " has no zero points");

@@ -66,6 +66,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64" AND WOQ_LAST_ISA STREQUAL "amx")
   add_subdirectory(../emulation/model model)
 endif()
 
+include(embedding.cmake)
 add_test(NAME installed_package COMMAND ${CMAKE_COMMAND}
   -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR}
   -DSCRATCH=${CMAKE_CURRENT_BINARY_DIR}/installed -DCXX=${CMAKE_CXX_COMPILER}

@@ -20,6 +20,19 @@ TEST(Quantize, ARowOfZerosStaysZero) {
   }
 }
 
+TEST(Quantize, TheDefaultGroupSizeIsThatOfThePythonManual) {
+  const ConstMatrix weight(nullptr, DType::kFloat32, 2, 512);
+  const std::pair<Format, int64_t> sizes[] = {
+      {Format::kInt8, 0}, {Format::kFp8, 0},   {Format::kInt4, 128}, {Format::kInt3, 128},
+      {Format::kNf4, 64}, {Format::kInt2, 64}, {Format::kMxfp4, 32}, {Format::kQ6_K, 16}};
+  for (const auto& [format, size] : sizes) {
+    EXPECT_EQ(describe_quantized(weight, format).group_size, size) << label(format);
+  }
+  QuantizeOptions by_row;
+  by_row.group_size = 0;
+  EXPECT_EQ(describe_quantized(weight, Format::kInt4, by_row).scales.cols, 1);
+}
+
 TEST(Quantize, ANonFiniteWeightIsAnErrorThatSaysWhere) {
   Tensor values(DType::kFloat16, 3, 45);
   for (const Format format : kLayout1Formats) {

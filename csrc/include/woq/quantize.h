@@ -9,11 +9,15 @@
 
 namespace woq {
 
+// The group size that Python's quantize() takes for the format, such as 128 for int4.
+inline constexpr int64_t kDefaultGroupSize = -1;
+
 // Set fields by name: later releases add to the end.
 struct QuantizeOptions {
-  int64_t group_size = 0;  // a multiple of 16; 0 is one group a row, or the format's own
-  bool symmetric = true;   // false gives int2 to int8 integer zero points
-  int threads = 0;         // the most to use; 0 takes OpenMP's thread count
+  // Or a multiple of 16. 0 is one group a row, unless the format fixes the size.
+  int64_t group_size = kDefaultGroupSize;
+  bool symmetric = true;  // false gives int2 to int8 integer zero points
+  int threads = 0;        // the most to use; 0 takes OpenMP's thread count
 };
 
 // The shapes and types of the buffers that quantize() fills, with null data pointers.

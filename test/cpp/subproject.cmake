@@ -1,0 +1,56 @@
+# Configures a project that has woqgemm inside it, and reads how each file would be compiled.
+# Takes SOURCE, SCRATCH, CXX and PYTHON.
+cmake_minimum_required(VERSION 3.21)
+file(REMOVE_RECURSE ${SCRATCH})
+file(WRITE ${SCRATCH}/parent.cpp "")
+file(WRITE ${SCRATCH}/CMakeLists.txt [[
+cmake_minimum_required(VERSION 3.21)
+project(parent LANGUAGES CXX)
+if(FETCH)
+  include(FetchContent)
+  FetchContent_Declare(woqgemm SOURCE_DIR ${SOURCE})
+  FetchContent_MakeAvailable(woqgemm)
+elseif(SOURCE)
+  add_subdirectory(${SOURCE} woqgemm)
+endif()
+add_executable(parent parent.cpp)
+if(SOURCE)
+  target_link_libraries(parent PRIVATE woqgemm::woqgemm_static)
+endif()
+]])
+
+# Sets `parent` and `kernel` to the flags of the parent's file and of a kernel: those of warnings and code.
+function(configure)
+  execute_process(COMMAND ${CMAKE_COMMAND} -S ${SCRATCH} -B ${SCRATCH}/build --log-level=WARNING --no-warn-unused-cli
+    -DCMAKE_CXX_COMPILER=${CXX} -DPython_EXECUTABLE=${PYTHON} -DWOQ_LAST_ISA=portable
+    -DCMAKE_EXPORT_COMPILE_COMMANDS=ON ${ARGN} COMMAND_ERROR_IS_FATAL ANY)
+  file(STRINGS ${SCRATCH}/build/compile_commands.json commands REGEX "\"command\"")
+  set(parent_file "/parent\\.cpp")
+  set(kernel_file "-c [^ ]*/generated/portable")
+  foreach(name parent kernel)
+    set(found ${commands})
+    list(FILTER found INCLUDE REGEX ${${name}_file})
+    string(REGEX MATCH "^[^;]+" command "${found}")
+    string(REGEX MATCHALL " -[DOWfgm][^ ]*" flags "${command}")
+    list(JOIN flags "" flags)
+    set(${name} "${flags}" PARENT_SCOPE)
+  endforeach()
+endfunction()
+
+function(check fetch type flags)
+  set(settings -DCMAKE_BUILD_TYPE=${type} -DCMAKE_CXX_FLAGS=${flags})
+  configure(${settings} -DFETCH=OFF -DSOURCE=)
+  set(alone "${parent}")
+  configure(${settings} -DFETCH=${fetch} -DSOURCE=${SOURCE})
+  if(NOT alone MATCHES "${flags}" OR NOT parent STREQUAL alone)
+    message(FATAL_ERROR "The parent's flags were '${alone}', and became '${parent}'")
+  endif()
+  # The last of each kind counts.
+  if(NOT kernel MATCHES " -O2 -fno-fast-math" OR kernel MATCHES " -fno-fast-math.* -(O|ffast-math)")
+    message(FATAL_ERROR "With the build type '${type}', a kernel's flags are '${kernel}'")
+  endif()
+endfunction()
+
+check(OFF "" -Wshadow)
+check(ON Release -ffast-math)
+file(REMOVE_RECURSE ${SCRATCH})
