@@ -47,10 +47,10 @@ T& required(const char* name, T* pointer) {
 }
 
 template <typename Make>
-woq_status create(woq_packed** out, woq_error* error, const Make& make) noexcept {
+woq_status create(woq_packed** out, woq_error* error, const Make& make) {
   return guarded(error, [&] {
     required("out", out) = nullptr;
-    *out = new woq_packed{make()};
+    *out = new woq_packed{make()};  // NOLINT(*-exception-at-new): guarded() catches it
   });
 }
 
