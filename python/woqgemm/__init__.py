@@ -30,7 +30,7 @@ _HOMES = {
     "explain": "explaining",
     "from_pretrained": "hf.pretrained",
     "quantize": "weights",
-    "quantize_model": "models",
+    "quantize_model": "quantizing",
     "report": "inductor",
     "woq_linear": "linear",
 }
@@ -41,7 +41,8 @@ if TYPE_CHECKING:
     from woqgemm.hf.quantizer import WoqConfig
     from woqgemm.inductor import enable, report
     from woqgemm.linear import woq_linear
-    from woqgemm.models import WoqLinear, quantize_model
+    from woqgemm.models import WoqLinear
+    from woqgemm.quantizing import quantize_model
     from woqgemm.weights import PackedWeight, QuantizedWeight, quantize
 
 

@@ -11,7 +11,7 @@ CPP = ["include", "base", "plan", "host", "weight", "runtime", "program", "torch
 PYTHON = [
     *("migrations", "codegen", "core", "blocks", "ops", "weights", "linear", "quantization"),
     *("measuring", "tuning", "graph", "inductor", "models", "program", "checkpoints", "hf"),
-    *("explaining", "serving", "bench", "cli"),
+    *("explaining", "quantizing", "serving", "bench", "cli"),
 ]
 
 

@@ -14,7 +14,7 @@ from woqgemm.checkpoints.entries import Entry
 from woqgemm.checkpoints.settings import Settings
 from woqgemm.core.names import PRECISIONS
 from woqgemm.models.heap import joined
-from woqgemm.models.request import DEFAULT_OPTIONS
+from woqgemm.models.options import LAYER_DEFAULTS
 from woqgemm.weights import PackedWeight
 
 METHOD = "woqgemm"
@@ -24,8 +24,8 @@ VERSION = 1
 def describe(options: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """For weights whose layers have these options, by key. Only what is unusual is written."""
     counts = Counter(tuple(own.items()) for own in options.values())
-    usual = dict(counts.most_common(1)[0][0]) if counts else DEFAULT_OPTIONS
-    description = {name: value for name, value in usual.items() if value != DEFAULT_OPTIONS[name]}
+    usual = dict(counts.most_common(1)[0][0]) if counts else LAYER_DEFAULTS
+    description = {name: value for name, value in usual.items() if value != LAYER_DEFAULTS[name]}
     if others := {key: own for key, own in options.items() if own != usual}:
         description["layers"] = others
     return {"quant_method": METHOD, "version": VERSION} | description
@@ -63,8 +63,10 @@ def read_packed(entries: dict[str, Entry], settings: Settings) -> None:
 def _options(settings: Settings) -> dict[str, Any]:
     settings.refuse_other_than({"precision": PRECISIONS})
     return {
-        "precision": settings.word("precision", default=DEFAULT_OPTIONS["precision"]),
-        "batch_invariant": settings.flag("batch_invariant", default=False),
+        "precision": settings.word("precision", default=LAYER_DEFAULTS["precision"]),
+        "batch_invariant": settings.flag(
+            "batch_invariant", default=LAYER_DEFAULTS["batch_invariant"]
+        ),
     }
 
 

@@ -2,31 +2,26 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from woqgemm.checkpoints import require_extra
 from woqgemm.core.memory import SMALLER_MODEL, fitting
-from woqgemm.models.request import Calibration, encode
+from woqgemm.models.options import DEFAULTS, LAYER_DEFAULTS, listing_options
 from woqgemm.models.tensor_parallel import Ranks
-from woqgemm.weights import GroupSize
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_AS_SAVED: dict[str, Any] = dict.fromkeys(LAYER_DEFAULTS)
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "subfolder", "token")
 
 
+@listing_options(takes_others=True, **_AS_SAVED)
 def from_pretrained(
     name_or_folder: str | os.PathLike[str],
     format: str | None = None,
     *,
-    group_size: GroupSize = "auto",
-    symmetric: bool = True,
-    skip: str | Iterable[str] = (),
-    precision: str | None = None,
-    batch_invariant: bool | None = None,
-    calibration: Calibration = None,
     dtype: torch.dtype | None = None,
     model_class: type | None = None,
     revision: str | None = None,
@@ -49,15 +44,8 @@ def from_pretrained(
     from woqgemm.checkpoints.source import Source
     from woqgemm.hf.quantizer import Opened, WoqConfig
 
-    quantization = WoqConfig(
-        format,
-        group_size=group_size,
-        symmetric=symmetric,
-        skip=skip,
-        precision=precision,
-        batch_invariant=batch_invariant,
-        calibration=calibration,
-    )
+    own = {name: options.pop(name) for name in DEFAULTS if name in options}
+    quantization = WoqConfig(format, **_AS_SAVED | own)
     dtype = _dtype(options.pop("torch_dtype", None) if dtype is None else dtype)
     ranks = None if process_group is None else Ranks.of(process_group)
     if "quantization_config" in options:
@@ -93,12 +81,13 @@ def _load(
 ) -> Any:
     from woqgemm.checkpoints import config as configs
     from woqgemm.checkpoints.tokenizer import load_tokenizer
+    from woqgemm.hf.loading.calibration import encode_calibration
     from woqgemm.hf.loading.float_parts import LazyTensor
 
     config = configs.choose_config(checkpoint.config, options)
     dtype = dtype or configs.own_dtype(config, checkpoint.entries)
     if isinstance(text := quantization._calibration, str):
-        quantization._calibration = encode(load_tokenizer(source, config), text)
+        quantization._calibration = encode_calibration(load_tokenizer(source, config), text)
     # Building it once says which class an auto class stands for, and whether the config is sound.
     empty = configs.empty_model(model_class or configs.own_class(config), config, dtype)
     generation = configs.generation_config(source, checkpoint) if empty.can_generate() else None

@@ -3,9 +3,8 @@
 This is imported from within transformers' own import, so its methods import what they need of it.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +20,14 @@ from woqgemm.checkpoints import packed
 from woqgemm.checkpoints.entries import Checkpoint
 from woqgemm.checkpoints.settings import Settings
 from woqgemm.core.memory import SMALLER_MODEL, fitting
-from woqgemm.core.names import MODEL_PRECISION
 from woqgemm.hf import methods
 from woqgemm.models.convert import dequantize_model
-from woqgemm.models.request import Calibration, Request
+from woqgemm.models.options import ModelOptions, listing_options, with_defaults
+from woqgemm.models.request import Request
 from woqgemm.models.tensor_parallel import Ranks
-from woqgemm.weights import GroupSize
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
@@ -49,24 +50,14 @@ class WoqConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
     _opened: Opened | None = None
     _stored: dict[str, Any] | None = None  # what a saved model's config.json has
+    _calibration: Any = None  # no part of a config that is printed or saved
 
-    def __init__(
-        self,
-        format: str | None = "int8",
-        *,
-        group_size: GroupSize = "auto",
-        symmetric: bool = True,
-        skip: str | Iterable[str] = (),
-        precision: str | None = MODEL_PRECISION,
-        batch_invariant: bool | None = False,
-        calibration: Calibration = None,
-    ) -> None:
-        self.quant_method = packed.METHOD
-        self.format, self.group_size, self.symmetric = format, group_size, symmetric
-        self.skip = [skip] if isinstance(skip, str) else list(skip)
-        self.precision, self.batch_invariant = precision, batch_invariant
-        self._calibration = calibration  # no part of a config that is printed or saved
-        self._request()
+    @listing_options()
+    def __init__(self, format: str | None = "int8", **options: "Unpack[ModelOptions]") -> None:
+        request, values = Request(format, **options), with_defaults(options)
+        self._calibration = values.pop("calibration")
+        self.quant_method, self.format = packed.METHOD, format
+        vars(self).update(values, skip=request.skip)
 
     def _options(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k != "quant_method" and k[0] != "_"}

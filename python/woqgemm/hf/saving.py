@@ -15,8 +15,8 @@ from woqgemm.hf.loading import conversions
 from woqgemm.hf.loading.blueprint import Places
 from woqgemm.models import WoqEmbedding, WoqLinear, experts
 from woqgemm.models.linear import StateWithViews
+from woqgemm.models.options import LAYER_DEFAULTS
 from woqgemm.models.replacement import original_of
-from woqgemm.models.request import DEFAULT_OPTIONS
 from woqgemm.models.tensor_parallel import ParallelExperts, RowParallelLinear
 from woqgemm.models.weight_view import WeightView
 from woqgemm.weights import PackedWeight
@@ -60,7 +60,7 @@ def stored_form(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
     for key, (weight, module) in contents.quantized().items():
         tensors[key] = weight.data.clone() if id(weight.data) in seen else weight.data
         seen.add(id(weight.data))
-        options[key] = {name: getattr(module, name) for name in DEFAULT_OPTIONS}
+        options[key] = {name: getattr(module, name) for name in LAYER_DEFAULTS}
     for name in contents.blocks.keys() - contents.places.expert_keys.keys():
         tensors |= {f"{name}.{s}": packed.placeholder() for s in experts.STACKS}
     return tensors, packed.describe(options)

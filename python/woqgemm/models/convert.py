@@ -1,68 +1,35 @@
 """Replaces a model's linear layers with quantized ones, a weight at a time, and the reverse."""
 
-import sys
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from woqgemm.core.errors import naming, require_type
+from woqgemm.core.errors import naming
 from woqgemm.core.memory import SMALLER_MODEL, fitting
-from woqgemm.core.names import MODEL_PRECISION
 from woqgemm.models import experts, selection
 from woqgemm.models.adopt import adopt
 from woqgemm.models.embedding import WoqEmbedding, float_class, tie_embedding
 from woqgemm.models.heap import release_free_memory
 from woqgemm.models.linear import WoqLinear
 from woqgemm.models.replacement import copy_hooks, original_of, record_original, with_parameters
-from woqgemm.models.request import Calibration, Request
-from woqgemm.weights import GroupSize, PackedWeight, QuantizedWeight
+from woqgemm.models.request import Request
+from woqgemm.weights import PackedWeight, QuantizedWeight
 
 
-def quantize_model(
-    model: nn.Module,
-    format: str | None = "int8",
-    *,
-    group_size: GroupSize = "auto",
-    symmetric: bool = True,
-    skip: str | Iterable[str] = (),
-    precision: str = MODEL_PRECISION,
-    batch_invariant: bool = False,
-    calibration: Calibration = None,
-) -> Any:
-    """Turns each nn.Linear and Conv1D of `model` into a WoqLinear, in place, and returns `model`.
-
-    A layer that torchao quantized keeps its codes; with `format=None`, only those are taken.
-    `skip` names modules to leave alone, with all that is in them: "lm_head", "layers.0" or
-    "*_proj". An embedding that is tied to a layer goes on sharing its weight.
-
-    `format="4bit"` is a recipe that picks each layer's format and searches for its codes. A
-    `calibration` text, or its token ids, tells that search which inputs matter.
-    """
-    require_type("model", model, nn.Module)
-    request = Request(
-        format,
-        group_size=group_size,
-        symmetric=symmetric,
-        skip=skip,
-        precision=precision,
-        batch_invariant=batch_invariant,
-        calibration=calibration,
-    )
+def convert_model(model: nn.Module, request: Request) -> nn.Module:
+    """In place. Returns the model, or its replacement if it is itself a layer."""
     alone = selection.left_alone(model, request.skip)
-    if calibration is not None:
+    if request.calibration is not None:
         request.calibrate(model)
-    try:
-        for names in selection.layers_by_weight(model, alone):
-            with _converting(names[0]):
-                model = _convert(model, names, request)
-        for names in selection.names_of_experts(model, alone) if format is not None else ():
-            with _converting(names[0]):
-                model = _convert_experts(model, names, request)
-    finally:  # a model that is quantized in part must save rightly too
-        _tell_transformers(model, request)
+    for names in selection.layers_by_weight(model, alone):
+        with _converting(names[0]):
+            model = _convert(model, names, request)
+    for names in selection.names_of_experts(model, alone) if request.format is not None else ():
+        with _converting(names[0]):
+            model = _convert_experts(model, names, request)
     return model
 
 
@@ -134,21 +101,10 @@ def _convert_experts(model: nn.Module, names: list[str], request: Request) -> nn
     def quantizer(weight: Tensor, part: str) -> QuantizedWeight:
         return request.quantize(weight, f"{names[0]}.{part}")
 
-    block = experts.convert(model.get_submodule(names[0]), quantizer, **request.options)
+    quantized = experts.convert(model.get_submodule(names[0]), quantizer, **request.options)
     for name in names:
-        model = _put(model, name, block)
+        model = _put(model, name, quantized)
     return model
-
-
-def _tell_transformers(model: nn.Module, request: Request) -> None:
-    """Gives a transformers model the quantizer that `from_pretrained` would have given it."""
-    modeling = sys.modules.get("transformers.modeling_utils")
-    if not modeling or not any(isinstance(m, modeling.PreTrainedModel) for m in model.modules()):
-        return
-    from transformers.quantizers import AutoHfQuantizer
-
-    values = {"quant_method": "woqgemm", "format": request.format}
-    AutoHfQuantizer.from_config(values, pre_quantized=False).attach(model)
 
 
 @torch.no_grad()

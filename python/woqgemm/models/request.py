@@ -1,72 +1,61 @@
 """How a model is to be quantized, whether it is in memory or being loaded."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from woqgemm.core.errors import require_type
 from woqgemm.core.memory import fitting
-from woqgemm.core.names import MODEL_PRECISION
 from woqgemm.models.linear import WoqLinear
+from woqgemm.models.options import LAYER_DEFAULTS, ModelOptions, with_defaults
 from woqgemm.quantization import RECIPE, input_mean_squares, quantize_4bit
-from woqgemm.weights import GroupSize, PackedWeight, QuantizedWeight, quantize
+from woqgemm.weights import PackedWeight, QuantizedWeight, quantize
 
-Calibration = str | Tensor | None  # a text, or its token ids
-DEFAULT_OPTIONS: dict[str, Any] = {"precision": MODEL_PRECISION, "batch_invariant": False}
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Request:
     """`quantize_model`'s options, checked before any work is done."""
 
-    def __init__(
-        self,
-        format: str | None,
-        *,
-        group_size: GroupSize = "auto",
-        symmetric: bool = True,
-        skip: str | Iterable[str] = (),
-        precision: str | None = None,
-        batch_invariant: bool | None = None,
-        calibration: Calibration = None,
-    ) -> None:
+    def __init__(self, format: str | None, **options: "Unpack[ModelOptions]") -> None:
+        given = with_defaults(options)
+        self.format, self.group_size, self.symmetric = (
+            format,
+            given["group_size"],
+            given["symmetric"],
+        )
+        self.calibration = calibration = given["calibration"]
         require_type("format", format, str, optional=True)
         if not isinstance(calibration, Tensor):
             require_type("calibration", calibration, str, optional=True)
         if isinstance(calibration, str) and "\0" in calibration:
             raise ValueError("the calibration text has NUL characters, as UTF-16 read as UTF-8 has")
-        if format == RECIPE and (group_size != "auto" or symmetric is not True):
+        if format == RECIPE and (self.group_size != "auto" or self.symmetric is not True):
             raise ValueError(f"{RECIPE} chooses groups and offsets itself; give neither")
         if format != RECIPE and calibration is not None:
             raise ValueError(f"format is {format!r}; calibration is only for {RECIPE!r}")
-        self.format, self.group_size, self.symmetric = format, group_size, symmetric
+        skip = given["skip"]
         self.skip = [skip] if isinstance(skip, str) else list(skip)
         for pattern in self.skip:
             require_type("an item of skip", pattern, str)
-        options = {"precision": precision, "batch_invariant": batch_invariant}
-        self._given = {name: value for name, value in options.items() if value is not None}
+        self._given = {name: given[name] for name in LAYER_DEFAULTS if given[name] is not None}
         self.options = self.options_over({})
-        self.calibration = calibration
         self._mean_squares: dict[str, Tensor] = {}
         with torch.device("cpu"):
             WoqLinear(self.quantize(torch.zeros(1, 32), ""), **self.options)
 
     def options_over(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """A layer's options: those that were given, or else those that it was saved with."""
-        return {**DEFAULT_OPTIONS, **saved, **self._given}
+        return {**LAYER_DEFAULTS, **saved, **self._given}
 
     def calibrate(self, model: Any) -> None:
-        """Runs the float model on the calibration text."""
-        if not hasattr(model, "main_input_name"):
+        """Runs the float model on the calibration text, which must be token ids by now."""
+        ids = self.calibration
+        if isinstance(ids, str) or not hasattr(model, "main_input_name"):
             raise ValueError(f"calibration needs a transformers model, not {type(model).__name__}")
-        ids: Any = self.calibration
-        if isinstance(ids, str):
-            if not model.name_or_path:
-                raise ValueError("this model has no name to find a tokenizer by; give token ids")
-            from transformers import AutoTokenizer
-
-            ids = encode(AutoTokenizer.from_pretrained(model.name_or_path), ids)
         if ids.dtype not in (torch.int32, torch.int64):
             raise ValueError(f"calibration has dtype {ids.dtype}; token ids are int64 or int32")
         size = getattr(model.config.get_text_config(), "vocab_size", None)
@@ -90,11 +79,3 @@ class Request:
             return weight.format == self.format
         no_rows = torch.empty(0, weight.in_features, device="cpu")
         return weight.format == self.quantize(no_rows, name, is_head=is_head).format
-
-
-def encode(tokenizer: Any, text: str) -> Tensor:
-    ids = tokenizer(text, verbose=False)["input_ids"]
-    # From a folder with no tokenizer, transformers makes one that has only special tokens.
-    if set(ids) <= set(tokenizer.all_special_ids):
-        raise ValueError("the model's tokenizer finds no tokens in the calibration text")
-    return torch.tensor(ids, device="cpu")

@@ -14,6 +14,7 @@ from woqgemm.core.errors import naming
 from woqgemm.core.memory import SMALLER_MODEL, fitting
 from woqgemm.hf.loading import conversions
 from woqgemm.hf.loading.blueprint import Blueprint
+from woqgemm.hf.loading.calibration import tokenize_calibration
 from woqgemm.hf.loading.float_parts import HiddenParameters
 from woqgemm.hf.loading.streaming import streaming_weights
 from woqgemm.models import WoqLinear, experts, selection, slices, tensor_parallel, tie_embedding
@@ -68,6 +69,7 @@ class Assembly:
         with fitting("what stays in float of the model", SMALLER_MODEL):
             self.hidden.release()
         if self.request.calibration is not None:
+            tokenize_calibration(self.request, self.model)
             with streaming_weights(self.model, lambda n: self.blueprint.read(n).to(self._dtype(n))):
                 self.request.calibrate(self.model)
         silent = True if self.ranks and self.ranks.rank > 0 else None  # None asks for a terminal
