@@ -35,7 +35,7 @@ class Scheme:
     group_size: int | None
     symmetric: bool
     per_tensor: bool = False
-    block_rows: int = 1  # that share each scale
+    tile_rows: int = 1  # that share each scale
 
 
 def read_compressed(entries: dict[str, Entry], settings: Settings) -> None:
@@ -90,13 +90,13 @@ def _scheme(weights: Settings) -> Scheme:
     if (kind, bits, strategy, size) == ("float", 4, "tensor_group", 16):
         return Scheme("nvfp4", 16, symmetric=True)
     if (kind, bits, strategy) == ("float", 8, "block"):
-        rows, columns = fp8.block_size(weights, "block_structure")
-        return Scheme("fp8", columns, symmetric=True, block_rows=rows)
+        rows, columns = fp8.tile_size(weights, "block_structure")
+        return Scheme("fp8", columns, symmetric=True, tile_rows=rows)
     format = "fp8" if (kind, bits) == ("float", 8) else f"{kind}{bits}"
     if format not in _FORMATS or strategy not in ("tensor", "channel", "group"):
         raise ValueError(
             f"{kind}{bits} weights with a scale a {strategy} are not supported; "
-            f"{', '.join(_FORMATS)} with a scale a tensor, channel or group are, FP8 in blocks, "
+            f"{', '.join(_FORMATS)} with a scale a tensor, channel or group are, FP8 in tiles, "
             "MXFP4 and NVFP4"
         )
     if strategy == "group" and size <= 0:
@@ -116,7 +116,7 @@ def _fitting_layer(own: dict[str, Entry], name: str, schemes: list[Scheme]) -> E
                 raise ValueError(f"{min(unused)} has no meaning for {scheme.format}")
             # Unpacked codes fill a byte whatever their range, so their bits make no difference.
             format = "bytes" if name in own else scheme.format
-            fitting[format, scheme.group_size, scheme.block_rows] = entry
+            fitting[format, scheme.group_size, scheme.tile_rows] = entry
         except ValueError as error:
             errors.append(str(error))
     if not fitting:
@@ -153,7 +153,7 @@ def _fp8_layer(own: dict[str, Entry], name: str, scheme: Scheme) -> Entry:
     zeros = own.pop(f"{name}_zero_point", None)  # older releases stored their zeros
     if zeros is not None and bool(zeros.read_tensor().float().any()):
         raise ValueError(f"{name}_zero_point is not 0, which is not supported for floats")
-    rows = None if scheme.per_tensor else scheme.block_rows
+    rows = None if scheme.per_tensor else scheme.tile_rows
     return fp8.layer(own, name, f"{name}_scale", rows, scheme.group_size)
 
 

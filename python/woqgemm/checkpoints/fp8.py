@@ -1,4 +1,4 @@
-"""FP8 weights, with a scale for the tensor, for each row, or for each block."""
+"""FP8 weights, with a scale for the tensor, for each row, or for each tile."""
 
 from collections.abc import Callable
 
@@ -32,8 +32,8 @@ def read_fp8(entries: dict[str, Entry], settings: Settings) -> None:
         for module in layers_with(entries, f".weight{suffix}"):
             name = f"{module}.weight"
             with naming(name):
-                block = _stated_block(settings, entries[name + suffix])
-                entries[name] = layer(entries, name, name + suffix, *block, divides=divides)
+                tile = _stated_tile(settings, entries[name + suffix])
+                entries[name] = layer(entries, name, name + suffix, *tile, divides=divides)
         for module in layers_with(entries, f"_proj{suffix}"):
             name = f"{module}_proj"
             with naming(name):
@@ -47,14 +47,14 @@ def _stack(
     codes = take(entries, name, torch.float8_e4m3fn, -1, -1, -1)
     (count, *sizes), stored = codes.shape, entries[scales_name]
     grid = (*stored.shape[1:], 1, 1)[:2]
-    stated = _stated_block(settings, Entry(grid, stored.dtype, stored.read))
-    # A side has one scale, one for each line, one for each block, or one each for gate and up.
-    blocks = [
-        {2: size // 2, -(-size // (block or size or 1)): block, size: 1, 1: size}.get(scales)
-        for size, scales, block in zip(sizes, grid, stated, strict=True)
+    stated = _stated_tile(settings, Entry(grid, stored.dtype, stored.read))
+    # A side has one scale, one for each line, one for each tile, or one each for gate and up.
+    tiles = [
+        {2: size // 2, -(-size // (tile or size or 1)): tile, size: 1, 1: size}.get(scales)
+        for size, scales, tile in zip(sizes, grid, stated, strict=True)
     ]
-    if not all(blocks) or 0 in codes.shape:
-        raise ValueError(f"{scales_name} has shape {list(stored.shape)}, which fits no block size")
+    if not all(tiles) or 0 in codes.shape:
+        raise ValueError(f"{scales_name} has shape {list(stored.shape)}, which fits no tile size")
     dtype = stored.dtype if stored.dtype in _EXPONENTS else None
     take(entries, scales_name, dtype, count, *grid[: max(len(stored.shape) - 1, 0)])
 
@@ -63,7 +63,7 @@ def _stack(
         matrix, scales = codes.read_tensor()[index], stored.read_tensor()[index].reshape(grid)
         scales = scales.view(torch.float8_e8m0fnu).float() if dtype else scales
         scales = 1 / scales.float() if divides else scales
-        rows, columns = (block or 1 for block in blocks[:: -1 if transposed else 1])
+        rows, columns = (tile or 1 for tile in tiles[:: -1 if transposed else 1])
         matrix, scales = (matrix.T, scales.T) if transposed else (matrix, scales)
         return matrix, scales[torch.arange(len(matrix)) // rows], columns
 
@@ -82,18 +82,18 @@ def _stack(
     return Entry(codes.shape, torch.float32, read, read_matrix=read_matrix)
 
 
-def _stated_block(settings: Settings, scales: Entry) -> tuple[int | None, int | None]:
+def _stated_tile(settings: Settings, scales: Entry) -> tuple[int | None, int | None]:
     if scales.shape in ((), (1,), (1, 1)):
         return None, None
     if settings.has("weight_block_size"):
-        return block_size(settings, "weight_block_size")
+        return tile_size(settings, "weight_block_size")
     if len(scales.shape) == 2 and "weight_block_size" not in settings.values:
         usual = {"fp8": (128, 128), "mxfp8": (1, 32)}  # transformers', where the key is left out
         return usual.get(settings.word("quant_method"), (1, None))
     return 1, None
 
 
-def block_size(settings: Settings, key: str) -> tuple[int, int]:
+def tile_size(settings: Settings, key: str) -> tuple[int, int]:
     value = settings.values.get(key)
     sizes = value if isinstance(value, list) else []
     if len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):

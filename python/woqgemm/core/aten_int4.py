@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from woqgemm.core.nibbles import join_nibbles
 
-# woq::AtenOrder: the columns in a block, and whether a byte pairs the two halves of a block.
+# woq::AtenOrder: the columns in a panel, and whether a byte pairs the two halves of a panel.
 _ORDERS = {1: (32, False), 2: (32, True), 3: (64, True)}
 
 
@@ -31,7 +31,7 @@ def to_codes(packed: Tensor, order: int) -> Tensor:
 
 @functools.cache
 def order_here() -> int | None:
-    """Finds the order by having ATen pack a weight that has whole blocks and a short one."""
+    """Finds the order by having ATen pack a weight that has whole panels and a short one."""
     with _disable_current_modes():
         generator = torch.Generator().manual_seed(0)
         values = torch.randint(16, (80, 32), generator=generator, dtype=torch.int32, device="cpu")

@@ -33,7 +33,7 @@ SHARD_BYTES = 1 << 30  # a shard is in memory until it is written
 class Plan:
     blueprint: Blueprint
     keys: set[str]  # of the entries to write quantized
-    stacked: list[str]  # the blocks whose experts are written as float stacks
+    stacked: list[str]  # the modules whose experts are written as float stacks
     ignore: list[str]  # the layers that stay in float
     scheme: Scheme
 
@@ -119,7 +119,7 @@ def _choose(blueprint: Blueprint, alone: set[str], *, keeps: bool) -> tuple[set[
         else:
             raise _refusal(f"{name} would stay in float, and it reads all experts as quantized")
     if in_float:
-        _note(f"{in_float} blocks of experts stay in float, as each is one stacked tensor")
+        _note(f"{in_float} modules of experts stay in float, as each is one stacked tensor")
     return keys, stacked
 
 
@@ -209,7 +209,7 @@ def _tensors(plan: Plan) -> Iterator[dict[str, Tensor]]:
         elif key not in in_stacks and key not in blueprint.zero_biases:
             values = entry.read_tensor()
             yield {key: (values.to(dtype) if entry.quantized else values).contiguous()}
-    for name in [f"{block}.{stack}" for block in plan.stacked for stack in experts.STACKS]:
+    for name in [f"{moe}.{stack}" for moe in plan.stacked for stack in experts.STACKS]:
         stack = conversions.as_published(blueprint.model, {name: blueprint.read(name)})
         yield {key: values.contiguous() for key, values in stack.items()}
 

@@ -49,8 +49,8 @@ def write(model: Any, folder: Path, *args: Any, **kwargs: Any) -> None:
 
 def formats_of(model: Any) -> list[str]:
     formats = {layer.format for layer in model.modules() if isinstance(layer, WoqLinear)}
-    blocks = [block for block in model.modules() if isinstance(block, experts.WoqExperts)]
-    return sorted(formats | {weight.format for block in blocks for _, weight in block.weights()})
+    moes = [moe for moe in model.modules() if isinstance(moe, experts.WoqExperts)]
+    return sorted(formats | {weight.format for moe in moes for _, weight in moe.weights()})
 
 
 def stored_form(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -61,7 +61,7 @@ def stored_form(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
         tensors[key] = weight.data.clone() if id(weight.data) in seen else weight.data
         seen.add(id(weight.data))
         options[key] = {name: getattr(module, name) for name in LAYER_DEFAULTS}
-    for name in contents.blocks.keys() - contents.places.expert_keys.keys():
+    for name in contents.moes.keys() - contents.places.expert_keys.keys():
         tensors |= {f"{name}.{s}": packed.placeholder() for s in experts.STACKS}
     return tensors, packed.describe(options)
 
@@ -74,7 +74,7 @@ class _Contents:
         self.modules = dict(model.named_modules(remove_duplicate=False))
         if any(isinstance(m, RowParallelLinear | ParallelExperts) for m in self.modules.values()):
             raise ValueError("this rank holds only its share of the model; save one loaded whole")
-        self.blocks = {n: m for n, m in self.modules.items() if isinstance(m, experts.WoqExperts)}
+        self.moes = {n: m for n, m in self.modules.items() if isinstance(m, experts.WoqExperts)}
         self.floats: dict[str, Tensor] = {}
         self.layers: dict[str, WoqLinear] = {}  # by the name of the weight
         for name, tensor in model.state_dict(destination=StateWithViews()).items():
@@ -86,24 +86,24 @@ class _Contents:
                 self.floats[name] = tensor
         self._drop_tied_weights()
         stand_ins = {n: torch.empty(self._shape(n), device="meta") for n in self.layers}
-        for name, block in self.blocks.items():
-            self.floats |= {f"{name}.{k}": bias for k, bias in experts.biases_of(block).items()}
+        for name, moe in self.moes.items():
+            self.floats |= {f"{name}.{k}": bias for k, bias in experts.biases_of(moe).items()}
             for stack in experts.STACKS:
-                stand_ins[f"{name}.{stack}"] = getattr(original_of(block), stack).detach()
+                stand_ins[f"{name}.{stack}"] = getattr(original_of(moe), stack).detach()
         self.floats = conversions.without_ties(model, self.floats)
         stand_ins |= {n: t.to("meta") for n, t in self.floats.items()}
         self.renamer = conversions.Renamer(model, stand_ins, conversions.rules_of(model))
         try:  # a rule may ask the model for the shape of its float experts
-            for name, block in self.blocks.items():
-                model.set_submodule(name, original_of(block))
+            for name, moe in self.moes.items():
+                model.set_submodule(name, original_of(moe))
             published = conversions.as_published(model, stand_ins)
         finally:
-            for name, block in self.blocks.items():
-                model.set_submodule(name, block)
-        self.places = Places(self.renamer, stand_ins, published, set(self.blocks))
+            for name, moe in self.moes.items():
+                model.set_submodule(name, moe)
+        self.places = Places(self.renamer, stand_ins, published, set(self.moes))
 
     def _is_held_twice(self, name: str) -> bool:
-        """Experts are taken from their blocks, and an embedding's own table under its name."""
+        """Experts are taken from their modules, and an embedding's own table under its name."""
         parts = name.split(".")
         owners = [self.modules.get(".".join(parts[:-depth])) for depth in (1, 2, 3)]
         is_table = isinstance(owners[1], WoqEmbedding) and parts[-2] == "linear"
@@ -129,11 +129,11 @@ class _Contents:
             self.places.keys.get(name, name): (layer.packed_weight, layer)
             for name, layer in self.layers.items()
         }
-        for name, block in self.blocks.items():
+        for name, moe in self.moes.items():
             keys = self.places.expert_keys.get(name, {})
-            for part, weight in block.weights():
+            for part, weight in moe.weights():
                 expert, projection = part.split(".")
-                found[keys.get((int(expert), projection), f"{name}.{part}.weight")] = weight, block
+                found[keys.get((int(expert), projection), f"{name}.{part}.weight")] = weight, moe
         return found
 
     def published_floats(self) -> dict[str, Tensor]:

@@ -33,10 +33,10 @@ def adopt(tensor: Any) -> QuantizedWeight | None:
 
 def _read_integers(tensor: Any, group_size: int | None) -> QuantizedWeight:
     n, k = tensor.shape
-    block_rows = tensor.block_size[0]
+    tile_rows = tensor.block_size[0]
 
     def by_row(values: Tensor) -> Tensor:
-        return values.reshape(n // block_rows, -1).repeat_interleave(block_rows, dim=0)
+        return values.reshape(n // tile_rows, -1).repeat_interleave(tile_rows, dim=0)
 
     codes, scales, zeros = tensor.qdata, by_row(tensor.scale), tensor.zero_point
     zeros = by_row(zeros) if zeros is not None and zeros.any() else None

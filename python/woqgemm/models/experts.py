@@ -1,4 +1,4 @@
-"""A mixture-of-experts block whose routed experts run as one grouped GEMM."""
+"""The routed experts of a mixture-of-experts layer, which run as one grouped GEMM."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -179,25 +179,25 @@ def convert(
     return replace(module, weight_of, range(len(module.down_proj)), **options)
 
 
-def restore(block: WoqExperts, dtype: torch.dtype | None) -> Any:
-    """The float module that `block` replaced, with the values that it holds."""
-    module = original_of(block)
+def restore(quantized: WoqExperts, dtype: torch.dtype | None) -> Any:
+    """The float module that `quantized` replaced, with the values that it holds."""
+    module = original_of(quantized)
     values = {
         name: torch.empty_like(p, dtype=dtype, device="cpu")
         for name, p in module.named_parameters()
     }
-    for name, weight in block.weights():
+    for name, weight in quantized.weights():
         expert, projection = name.split(".")
         part = unstack(module, values[stacked_name(projection)], projection)[int(expert)]
         part.copy_(weight.dequantize())
-    for name, bias in biases_of(block).items():
+    for name, bias in biases_of(quantized).items():
         values[name].copy_(bias)
     return with_parameters(module, values)
 
 
-def biases_of(block: Any) -> dict[str, Tensor]:
+def biases_of(quantized: Any) -> dict[str, Tensor]:
     """As the float module has them."""
-    if block.down_bias is None:
+    if quantized.down_bias is None:
         return {}
-    both = torch.stack((block.gate_bias, block.up_bias), dim=-1).flatten(1)
-    return {"gate_up_proj_bias": both, "down_proj_bias": block.down_bias}
+    both = torch.stack((quantized.gate_bias, quantized.up_bias), dim=-1).flatten(1)
+    return {"gate_up_proj_bias": both, "down_proj_bias": quantized.down_bias}

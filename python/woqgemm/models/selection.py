@@ -72,9 +72,9 @@ def layers_by_weight(model: nn.Module, alone: set[str]) -> list[list[str]]:
 
 
 def names_of_experts(model: nn.Module, alone: set[str]) -> list[list[str]]:
-    """The names of each mixture-of-experts block to quantize."""
-    blocks = defaultdict(list)
+    """The names of each module of experts to quantize."""
+    by_module = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         if experts.is_supported(module):
-            blocks[module].append(name)
-    return [names for names in blocks.values() if alone.isdisjoint(names)]
+            by_module[module].append(name)
+    return [names for names in by_module.values() if alone.isdisjoint(names)]

@@ -1,7 +1,7 @@
 """Tensor parallelism: which part of each layer a rank holds, and the sums that join the parts.
 
-A block is an attention or MLP module. Its column-parallel layers (q, k, v; gate, up) each give a
-rank some output features, and its one row-parallel layer (o; down) turns those into a partial sum.
+A sublayer is an attention or MLP module. Its column-parallel layers (q, k, v; gate, up) each give
+a rank some output features, and its one row-parallel layer (o; down) makes a partial sum of them.
 """
 
 from dataclasses import dataclass
@@ -56,7 +56,7 @@ class Ranks:
 
 
 class _WithoutGradient(torch.autograd.Function):
-    """A backward pass would otherwise go round each block, and give wrong gradients."""
+    """A backward pass would otherwise go round each sublayer, and give wrong gradients."""
 
     @staticmethod
     def forward(ctx: Any, total: Tensor, part: Tensor) -> Tensor:
@@ -68,16 +68,16 @@ class _WithoutGradient(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class Block:
+class Sublayer:
     column_layers: list[str]
     row_layer: str
     heads: int | None  # attention is cut between key-value heads; an MLP, anywhere
 
 
-def find_blocks(model: Any) -> list[Block]:
-    """The blocks that the model's own plan splits in the plain way. The rest is replicated."""
+def find_sublayers(model: Any) -> list[Sublayer]:
+    """The sublayers that the model's own plan splits in the plain way. The rest is replicated."""
     plan = model.tp_plan or {}
-    blocks = []
+    sublayers = []
     for name, module in model.named_modules():
         styles = {
             f"{name}.{child}": style
@@ -95,10 +95,10 @@ def find_blocks(model: Any) -> list[Block]:
         if hasattr(module, "head_dim"):
             heads = min(layer.out_features for layer in layers[:-1]) // module.head_dim
             if all(layer.out_features % heads == 0 for layer in layers[:-1]):
-                blocks.append(Block(columns, rows[0], heads))
+                sublayers.append(Sublayer(columns, rows[0], heads))
         elif all(layer.out_features == layers[-1].in_features for layer in layers[:-1]):
-            blocks.append(Block(columns, rows[0], None))
-    return blocks
+            sublayers.append(Sublayer(columns, rows[0], None))
+    return sublayers
 
 
 class RowParallelLinear(nn.Module):
@@ -144,20 +144,20 @@ class RowParallelLinear(nn.Module):
 
 
 def shard_row_layer(
-    block: Block, weight: QuantizedWeight, bias: Tensor | None, ranks: Ranks, **options: Any
+    sublayer: Sublayer, weight: QuantizedWeight, bias: Tensor | None, ranks: Ranks, **options: Any
 ) -> tuple[RowParallelLinear, Tensor | None] | None:
     """This rank's part of the row-parallel layer, and for an MLP the features that it reads.
 
     An MLP's column-parallel layers compute just those, so act-order costs it nothing. None means
-    that the block has too few groups or heads for every rank to get one.
+    that the sublayer has too few groups or heads for every rank to get one.
     """
     k = weight.in_features
     bounds = ranks.bounds(k, slices.columns_per_scale(weight) or _ROW_STEP)
-    if len(set(bounds)) <= ranks.size or (block.heads or k) < ranks.size:
+    if len(set(bounds)) <= ranks.size or (sublayer.heads or k) < ranks.size:
         return None
     place = None
-    if block.heads is not None:
-        by_heads = ranks.bounds(k, k // block.heads)
+    if sublayer.heads is not None:
+        by_heads = ranks.bounds(k, k // sublayer.heads)
         if weight.group_size is None:
             bounds = by_heads
         elif bounds != by_heads or weight.g_idx is not None:
@@ -167,17 +167,17 @@ def shard_row_layer(
     part = slices.take_groups(weight, own.start, own.stop)
     linear = WoqLinear(part, bias if ranks.rank == 0 else None, **options)
     layer = RowParallelLinear(linear, ranks, place, columns if place else None)
-    return layer, columns if block.heads is None else None
+    return layer, columns if sublayer.heads is None else None
 
 
-def rows_of_heads(block: Block, out_features: int, ranks: Ranks) -> slice:
+def rows_of_heads(sublayer: Sublayer, out_features: int, ranks: Ranks) -> slice:
     """This rank's rows of a column-parallel layer of attention."""
-    own = ranks.own(ranks.bounds(out_features, out_features // (block.heads or 1)))
+    own = ranks.own(ranks.bounds(out_features, out_features // (sublayer.heads or 1)))
     return slice(own.start, own.stop)
 
 
 class ParallelExperts(nn.Module):
-    """A rank's share of a block's experts, from expert `first` on."""
+    """A rank's share of a layer's experts, from expert `first` on."""
 
     def __init__(self, experts: WoqExperts, first: int, ranks: Ranks) -> None:
         super().__init__()

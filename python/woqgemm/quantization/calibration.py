@@ -13,7 +13,7 @@ _WINDOW = 512
 def input_mean_squares(model: Any, token_ids: Tensor) -> dict[str, Tensor]:
     """The mean square [K] of each input, by the name of every linear layer that the tokens reach.
 
-    `model` is a transformers model, in float or quantized. All the experts of a block get its input
+    `model` is a transformers model, in float or quantized. All the experts of a layer get its input
     for gate and up, since a short text reaches each of them too seldom.
     """
     if model.main_input_name != "input_ids":
@@ -43,10 +43,10 @@ def input_mean_squares(model: Any, token_ids: Tensor) -> dict[str, Tensor]:
         for module, training in modes:
             module.training = training
     means = {name: (total / count).float() for name, (total, count) in sums.items() if count}
-    for block in [name for name in means if name.endswith(".experts")]:
-        shared = means.pop(block)
-        for expert in range(getattr(modules[block], "num_experts", 0)):
-            means |= {f"{block}.{expert}.{part}": shared for part in ("gate_proj", "up_proj")}
+    for moe in [name for name in means if name.endswith(".experts")]:
+        shared = means.pop(moe)
+        for expert in range(getattr(modules[moe], "num_experts", 0)):
+            means |= {f"{moe}.{expert}.{part}": shared for part in ("gate_proj", "up_proj")}
     return means
 
 

@@ -230,7 +230,7 @@ def test_a_gguf_is_exported(tmp_path, capsys, monkeypatch, kind, is_exact):
     [
         ("llama", "", []),
         ("gemma2", "--format int4", ["lm_head stays in float", "groups have 32 weights"]),
-        ("gpt_oss", "--format mxfp4", ["2 blocks of experts stay in float", "becomes bfloat16"]),
+        ("gpt_oss", "--format mxfp4", ["2 modules of experts stay in float", "becomes bfloat16"]),
     ],
 )
 def test_an_export_says_what_it_changed(tmp_path, capsys, kind, options, notes):

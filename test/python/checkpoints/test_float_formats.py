@@ -202,5 +202,5 @@ def test_stacked_fp8_that_disagrees_with_its_config_is_refused(tmp_path):
     save_stacked_fp8(tmp_path, "qwen3_moe", [16, 16])
     change = {"weight_block_size": [32, 32]}
     edit_json(tmp_path / "config.json", lambda config: config["quantization_config"].update(change))
-    with pytest.raises(ValueError, match="_proj_scale_inv has shape .* fits no block size"):
+    with pytest.raises(ValueError, match="_proj_scale_inv has shape .* fits no tile size"):
         woqgemm.from_pretrained(tmp_path)

@@ -43,9 +43,9 @@ class Assembly:
         self.rounded_again = 0
         alone = selection.left_alone(model, request.skip)
         wanted = {names[0]: names for names in selection.layers_by_weight(model, alone)}
-        blocks = [names[0] for names in selection.names_of_experts(model, alone)]
+        moes = [names[0] for names in selection.names_of_experts(model, alone)]
         keeps = request.format is None and any(e.quantized for e in blueprint.entries.values())
-        self.wanted = set() if keeps else {*wanted, *blocks}
+        self.wanted = set() if keeps else {*wanted, *moes}
         self.layers = {
             names[0]: wanted.get(names[0], names)
             for names in selection.names_by_weight(model, set())
@@ -107,11 +107,11 @@ class Assembly:
         steps: list[tuple[int, Callable[[Assembly], None]]] = []
         whole = dict.fromkeys(self.layers)
         if self.ranks is not None:
-            for block in tensor_parallel.find_blocks(self.model):
-                names = (*block.column_layers, block.row_layer)
+            for sublayer in tensor_parallel.find_sublayers(self.model):
+                names = (*sublayer.column_layers, sublayer.row_layer)
                 if all(self.layers.get(name) == [name] for name in names):
                     steps.append(
-                        (size(*names), functools.partial(Assembly._put_block, block=block))
+                        (size(*names), functools.partial(Assembly._put_sublayer, sublayer=sublayer))
                     )
                     for name in names:
                         del whole[name]
@@ -205,22 +205,24 @@ class Assembly:
                     weight = nn.Parameter(self.blueprint.read(name).to(dtype, copy=True))
                 parameters[leaf] = weight
 
-    def _put_block(self, block: tensor_parallel.Block) -> None:
-        ranks, name = self.ranks, block.row_layer
+    def _put_sublayer(self, sublayer: tensor_parallel.Sublayer) -> None:
+        ranks, name = self.ranks, sublayer.row_layer
         assert ranks is not None
         bias = self.model.get_submodule(name).bias
         shard = tensor_parallel.shard_row_layer(
-            block, _plain(self._weight(name)), bias, ranks, **self._options(name)
+            sublayer, _plain(self._weight(name)), bias, ranks, **self._options(name)
         )
         if shard is None:
-            for layer in (*block.column_layers, name):
+            for layer in (*sublayer.column_layers, name):
                 self._put_layer(layer)
             return
         row_layer, features = shard
         self.model.set_submodule(name, row_layer)
-        for layer in block.column_layers:
+        for layer in sublayer.column_layers:
             n = self.model.get_submodule(layer).out_features
-            rows = tensor_parallel.rows_of_heads(block, n, ranks) if features is None else features
+            rows = (
+                tensor_parallel.rows_of_heads(sublayer, n, ranks) if features is None else features
+            )
             self._put_layer(layer, rows)
 
     def _stack_experts(self, name: str) -> None:

@@ -30,7 +30,7 @@ class Places:
         renamer: conversions.Renamer,
         names: Any,
         keys: Iterable[str],
-        blocks: set[str],
+        moes: set[str],
         quantized: Container[str] = (),
     ) -> None:
         self.keys: dict[str, str] = {}
@@ -40,7 +40,7 @@ class Places:
         for key in conversions.in_loading_order(keys):
             if match := _EXPERT_KEY.fullmatch(key):
                 module = renamer.renamed(f"{match[1]}.down_proj").removesuffix(".down_proj")
-                if module in blocks:
+                if module in moes:
                     place = (int(match[2]), _MIXTRAL_NAMES.get(match[3], match[3]))
                     self.expert_keys.setdefault(module, {})[place] = key
                     continue
@@ -59,11 +59,11 @@ class Blueprint(Places):
     def __init__(self, model: Any, entries: dict[str, Entry], rules: list[Any]) -> None:
         self.model = model
         names = model.state_dict().keys()
-        blocks = {name for names in selection.names_of_experts(model, set()) for name in names}
+        moes = {name for names in selection.names_of_experts(model, set()) for name in names}
         self.renamer = renamer = conversions.Renamer(model, names, rules)
-        self.entries = entries = stacks.split(model, entries, renamer, blocks)
+        self.entries = entries = stacks.split(model, entries, renamer, moes)
         quantized = {key for key, entry in entries.items() if entry.quantized}
-        super().__init__(renamer, names, entries, blocks, quantized)
+        super().__init__(renamer, names, entries, moes, quantized)
         self.untied: list[str] = []
         self._drop_absent_pooler()
         self._tie()

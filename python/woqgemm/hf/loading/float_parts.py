@@ -28,7 +28,7 @@ class HiddenParameters:
     They stay on the meta device, neither missing nor read, until `release`.
     """
 
-    def __init__(self, blueprint: Blueprint, names: set[str], blocks: list[str]) -> None:
+    def __init__(self, blueprint: Blueprint, names: set[str], moes: list[str]) -> None:
         self.model, self.names = blueprint.model, names
         self._ignored = self.model._keys_to_ignore_on_load_unexpected
         for name in names:  # drawing random values takes milliseconds even on the meta device
@@ -38,7 +38,7 @@ class HiddenParameters:
             *names,
             *(blueprint.keys[name] for name in names & blueprint.keys.keys()),
             *(blueprint.unused[key] for key in blueprint.zero_biases),
-            *(f"{block}.0." for block in blocks),
+            *(f"{moe}.0." for moe in moes),
         }
         # One pattern serves all layers, or the time would grow with the square of their number.
         patterns = {re.sub(r"\d+", r"\\d+", re.escape(n.removeprefix(prefix))) for n in unread}

@@ -12,7 +12,7 @@ from woqgemm.weights import QuantizedWeight
 
 
 def split(
-    model: Any, entries: dict[str, Entry], renamer: Renamer, blocks: set[str]
+    model: Any, entries: dict[str, Entry], renamer: Renamer, moes: set[str]
 ) -> dict[str, Entry]:
     """Splits the stacks that transformers would otherwise load whole and in float.
 
@@ -22,7 +22,7 @@ def split(
     for prefix in [key.removesuffix(".down_proj") for key in entries if key.endswith(".down_proj")]:
         name = renamer.renamed(f"{prefix}.down_proj").removesuffix(".down_proj")
         keys = {stack: f"{prefix}.{stack}" for stack in experts.STACKS}
-        if name not in blocks or not all(key in entries for key in keys.values()):
+        if name not in moes or not all(key in entries for key in keys.values()):
             continue
         if not any(entries[key].read_matrix or renamer.merges(key) for key in keys.values()):
             continue
