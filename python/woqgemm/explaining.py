@@ -31,5 +31,5 @@ def explain(
     require_weight(weight)
     require_type("dtype", dtype, torch.dtype)
     check_options(None, precision, out_dtype, batch_invariant)
-    op = ops.explain_packed if isinstance(weight, PackedWeight) else ops.explain
+    op = ops.typed.explain_packed if isinstance(weight, PackedWeight) else ops.typed.explain
     return str(op(*weight._arguments(), m, dtype, precision, out_dtype, batch_invariant))

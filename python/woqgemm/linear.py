@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from woqgemm import ops
+from woqgemm.core import refusals
 from woqgemm.core.errors import require_type
 from woqgemm.weights import PackedWeight, QuantizedWeight, require_weight
 
@@ -42,8 +43,9 @@ def woq_linear(
             op, _, operands = _operators_for(w, bias)
             with torch._C._AutoDispatchBelowAutograd():
                 return cast(Tensor, op._op(x, *operands, precision, out_dtype, batch_invariant))
-        except RuntimeError:
+        except RuntimeError as error:
             check_options(bias, precision, out_dtype, batch_invariant)
+            refusals.raise_typed(error)
             raise
 
     op, mxfp4_op, operands = _operators_for(w, bias)
@@ -55,7 +57,11 @@ def woq_linear(
     else:
         require_type("x", x, Tensor)
         operands = (x, *operands)
-    return cast(Tensor, op(*operands, precision, out_dtype, batch_invariant))
+    try:
+        return cast(Tensor, op(*operands, precision, out_dtype, batch_invariant))
+    except RuntimeError as error:
+        refusals.raise_typed(error)
+        raise
 
 
 def _operators_for(

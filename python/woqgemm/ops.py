@@ -8,6 +8,7 @@ specialize without reading the tensor; the kernels check them against its tag.
 
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -32,13 +33,17 @@ _LOOK_UP = "Tensor? rows=None, ScalarType? out_dtype=None"
 library = torch.library.Library("woqgemm", "DEF")
 library.define("_was_refusal(str message) -> bool")
 
+# Each operator as a function that raises ValueError for bad input on every release of torch.
+# Public functions call these; graphs hold the operators themselves.
+typed = SimpleNamespace()
+
 
 def define(schema: str, fake: Callable[..., Any] | None = None) -> Any:
     # flexible_layout: the kernels take any strides, so Inductor need not copy an operand for them.
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout) if fake else ()
     name = library.define(schema, tags=tags)
-    refusals.keep_types(getattr(torch.ops.woqgemm, name))
     op = getattr(torch.ops.woqgemm, name).default
+    setattr(typed, name.lstrip("_"), refusals.typed(op))
     if fake is not None:
 
         def fake_by_name(*args: Any, **kwargs: Any) -> Any:

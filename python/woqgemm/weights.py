@@ -83,7 +83,7 @@ class QuantizedWeight:
         self.in_features = in_features
         # A trace has no data to hand to C++, and every operator validates again.
         if not torch.compiler.is_compiling():
-            ops.validate(*self._arguments())
+            ops.typed.validate(*self._arguments())
 
     @property
     def out_features(self) -> int:
@@ -95,7 +95,7 @@ class QuantizedWeight:
 
     def pack(self) -> "PackedWeight":
         """Returns a copy in the layout that the kernels read fastest."""
-        data = ops.pack(*self._arguments())
+        data = ops.typed.pack(*self._arguments())
         return PackedWeight._of(
             data, self.format, self.group_size, self.in_features, self.out_features
         )
@@ -104,7 +104,7 @@ class QuantizedWeight:
         self, *, rows: Tensor | None = None, dtype: torch.dtype = torch.float32
     ) -> Tensor:
         """Returns W as [N, K], or the given rows of it as [*rows.shape, K]."""
-        return _dequantize(ops.dequantize, self._arguments(), rows, dtype)
+        return _dequantize(ops.typed.dequantize, self._arguments(), rows, dtype)
 
     def _arguments(self) -> tuple[Any, ...]:
         tensors = (self.codes, self.scales, self.zeros, self.offsets, self.g_idx)
@@ -130,7 +130,7 @@ class PackedWeight:
     def __init__(self, data: Tensor) -> None:
         require_type("data", data, Tensor)
         self.data = data
-        self.format, group_size, self.in_features, self.out_features = ops.read_tag(data)
+        self.format, group_size, self.in_features, self.out_features = ops.typed.read_tag(data)
         self.group_size = group_size or None
 
     @staticmethod
@@ -149,7 +149,7 @@ class PackedWeight:
 
     def unpack(self) -> QuantizedWeight:
         """Returns the same values as plain tensors."""
-        codes, scales, zeros, offsets, g_idx = ops.unpack(self.data)
+        codes, scales, zeros, offsets, g_idx = ops.typed.unpack(self.data)
         return QuantizedWeight(
             codes,
             scales,
@@ -165,7 +165,7 @@ class PackedWeight:
         self, *, rows: Tensor | None = None, dtype: torch.dtype = torch.float32
     ) -> Tensor:
         """Returns W as [N, K], or the given rows of it as [*rows.shape, K]."""
-        return _dequantize(ops.dequantize_packed, self._arguments(), rows, dtype)
+        return _dequantize(ops.typed.dequantize_packed, self._arguments(), rows, dtype)
 
     def _arguments(self) -> tuple[Any, ...]:
         return self.data, self.format, self.group_size or 0, self.in_features, self.out_features
@@ -204,7 +204,7 @@ def quantize(
     require_type("symmetric", symmetric, bool)
     size = DEFAULT_GROUP_SIZES.get(format) if group_size == "auto" else group_size
     require_type("group_size", size, int, optional=True)
-    codes, scales, *zeros = ops.quantize(weight.detach(), format, size or 0, symmetric)
+    codes, scales, *zeros = ops.typed.quantize(weight.detach(), format, size or 0, symmetric)
     return QuantizedWeight(
         codes,
         scales,

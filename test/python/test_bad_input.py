@@ -5,11 +5,33 @@ import torch
 from weights import random_weight
 
 import woqgemm
-from woqgemm import PackedWeight, QuantizedWeight, quantize, woq_linear
+from woqgemm import PackedWeight, QuantizedWeight, ops, quantize, woq_linear
 from woqgemm.core import refusals
 
 CODES = torch.zeros(64, 256, dtype=torch.int8)
 NIBBLES = torch.zeros(64, 128, dtype=torch.uint8)
+
+
+@pytest.fixture(autouse=True, params=["this_torch", "as_torch_2_15"])
+def error_types(request, monkeypatch):
+    """From 2.15 on, torch turns whatever a kernel throws into a RuntimeError."""
+
+    def losing_types(call):
+        def run(*args, **kwargs):
+            try:
+                return call(*args, **kwargs)
+            except ValueError as error:
+                from_python = error.__traceback__.tb_next is not None
+                raise (error if from_python else RuntimeError(str(error))) from None
+
+        return run
+
+    if request.param == "as_torch_2_15":
+        monkeypatch.setattr(ops, "direct_linear", losing_types(ops.direct_linear))
+        for name in list(torch.ops.woqgemm):
+            packet = getattr(torch.ops.woqgemm, name)
+            for op in (packet, packet.default):
+                monkeypatch.setattr(op, "_op", losing_types(op._op))
 
 
 @pytest.mark.parametrize(
@@ -120,7 +142,9 @@ def test_damaged_or_foreign_packed_bytes():
 )
 def test_the_operator_checks_its_arguments_against_the_tag(layout):
     data = random_weight("int4-groups", 8, 64).pack().data
-    with pytest.raises(ValueError, match=r"packed holds int4 \[8, 64\] with group_size=16"):
+    with pytest.raises(
+        (ValueError, RuntimeError), match=r"packed holds int4 \[8, 64\] with group_size=16"
+    ):
         torch.ops.woqgemm.linear_packed(torch.ones(64), data, None, *layout)
 
 
@@ -132,14 +156,10 @@ def test_a_layer_refuses_bad_options_when_it_is_made():
 
 
 def test_only_a_refusal_gets_its_type_back():
-    def as_torch_2_15_calls(message=None):
-        try:
-            woqgemm.quantize(torch.ones(4))
-        except ValueError as error:
-            raise RuntimeError(message or str(error)) from None
+    def fail():
+        raise RuntimeError("torch's own")
 
-    call = refusals._typed(as_torch_2_15_calls)
     with pytest.raises(ValueError, match="must be a matrix"):
-        call()
+        woqgemm.quantize(torch.ones(4))
     with pytest.raises(RuntimeError, match="torch's own"):
-        call("torch's own")
+        refusals.typed(fail)()

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from woqgemm.core import refusals
 from woqgemm.core.memory import SHORTER_TEXT, fitting
 from woqgemm.hf.bound import Bound
 from woqgemm.models import WoqEmbedding, WoqLinear
@@ -61,8 +62,9 @@ def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     try:
         return accelerate.run_model(model, *args, **kwargs)
-    except Exception:
+    except Exception as error:
         with fitting("the model's call", "give it fewer or shorter inputs at once", vague=True):
+            refusals.raise_typed(error)
             raise
 
 

@@ -72,7 +72,7 @@ class WoqExperts(nn.Module):
         out_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """An index of `num_experts` is a slot with no expert, as in transformers."""
-        result: Tensor = ops.experts(
+        result: Tensor = ops.typed.experts(
             hidden_states,
             top_k_index,
             top_k_weights,

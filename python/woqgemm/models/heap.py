@@ -9,7 +9,7 @@ from woqgemm import ops
 from woqgemm.weights import PackedWeight
 
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
-_JOIN = ops.define("_join_packed(Tensor[] weights) -> (Tensor, Tensor)")
+ops.define("_join_packed(Tensor[] weights) -> (Tensor, Tensor)")
 
 
 def joined(weights: Iterable[PackedWeight]) -> tuple[Tensor, Tensor]:
@@ -17,7 +17,7 @@ def joined(weights: Iterable[PackedWeight]) -> tuple[Tensor, Tensor]:
 
     As after `pack`, the bytes are on huge pages and on the NUMA nodes that will read them.
     """
-    data, extents = _JOIN([weight.data for weight in weights])
+    data, extents = ops.typed.join_packed([weight.data for weight in weights])
     return data, extents
 
 

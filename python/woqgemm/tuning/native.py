@@ -17,7 +17,7 @@ def _ask(topic: str, problem: Problem | None = None, **more: Any) -> dict[str, A
     question = {"topic": topic, **(problem.encode() if problem else {})}
     question |= {name: value for name, value in more.items() if value is not None}
     with _disable_current_modes():  # the compiler asks while it traces
-        answer: dict[str, Any] = json.loads(ops.ask_planner(json.dumps(question)))
+        answer: dict[str, Any] = json.loads(ops.typed.ask_planner(json.dumps(question)))
     return answer
 
 
@@ -59,4 +59,4 @@ def run(
 ) -> None:
     """Multiplies x by each weight in turn. `weights` has the operands of one after the other."""
     question = {**problem.encode(), "plan": plan, "split_every_tile": split_every_tile}
-    ops.run_plan(json.dumps(question), weights, x, y)
+    ops.typed.run_plan(json.dumps(question), weights, x, y)
