@@ -2,7 +2,8 @@
 
     python benchmarks/drafting.py MODEL [--format int8] [--draft context]
 
-The two take turns, and the first round warms up. It takes `woqgemm generate`'s options for a model.
+The two take turns, after a first run with drafts that records their programs.
+It takes `woqgemm generate`'s options for a model.
 """
 
 import argparse
@@ -65,10 +66,12 @@ def main():
     drafting = _answering.start(args, model, tokenizer, remembers=False)
     args.draft = "none"
     plain = _answering.start(args, model, tokenizer, remembers=False)
-    print("task                tokens  none/s  drafts/s  ratio  tokens/step  same tokens")
+    print(
+        "task                tokens  none/s  drafts/s  ratio  tokens/step  same tokens  first run/s"
+    )
     for name, text in TASKS.items():
         chat = _answering.prompts_of(plain).chat([{"role": "user", "content": text}])
-        decode(drafting, chat, args.tokens)
+        first = decode(drafting, chat, args.tokens)[0]
         rounds = [
             [decode(s, chat, args.tokens) for s in (plain, drafting)] for _ in range(args.rounds)
         ]
@@ -79,7 +82,7 @@ def main():
         same = next((at for at, (a, b) in pairs if a != b), len(expected))
         print(
             f"{name:18}  {len(expected):6}  {speeds[0]:6.1f}  {speeds[1]:8.1f}  {ratio:5.2f}  "
-            f"{yielded:11.2f}  {same:11}",
+            f"{yielded:11.2f}  {same:11}  {first:11.1f}",
             flush=True,
         )
 

@@ -117,19 +117,23 @@ class Abilities:
         self._elsewhere()
         return caches.is_dynamic(reader.cache) and self._is_right(reader.read(4, keep=4))
 
+    def drafts_with(self, cache: Any) -> bool:
+        """Tokens can be taken back from this cache, which holds some."""
+        model = self._model
+        if not caches.has_rows(cache) or caches.has_recurrent_state(cache):
+            return False
+        # A trial would hold up every command for seconds. A model that is compatible with other
+        # back ends promises that its attention is transformers' ordinary one.
+        is_plain = caches.has_only_keys(cache) and model.is_backend_compatible()
+        return (is_plain and not is_encoder(model.config)) or self._takes_back
+
     @_trial
     def drafts(self) -> bool:
-        """Tokens can be taken back."""
-        model, reader = self._model, self._reader(self._tokens[:5])
-        if not caches.has_rows(reader.cache) or is_encoder(model.config):
-            return False
-        reader.read(4)
-        # A trial would delay every command's first token by a dozen steps. Such a model
-        # promises that its attention is transformers' ordinary one.
-        if caches.has_only_keys(reader.cache) and model.is_backend_compatible():
-            return True
-        if caches.has_recurrent_state(reader.cache):
-            return False
+        return self.drafts_with(self._reader(self._tokens[:4], 4).cache)
+
+    @_trial
+    def _takes_back(self) -> bool:
+        reader = self._reader(self._tokens[:5], 4)
         reader.try_out(self._tokens[9:])
         reader.settle(4)
         found = reader.try_out(self._tokens[5:8])

@@ -15,7 +15,12 @@ from woqgemm.serving.prefixes import common_length
 from woqgemm.serving.reader import Reader, prepare
 
 # Guesses in a step. There are few sizes, since each is a program of its own.
-_COUNTS = (0, 1, 3, 7, 15)
+_COUNTS = (0, 3, 7, 15)
+# Steps of 4, 8 and 16 tokens cost 1.55, 1.95 and 2.85 steps of one (SmolLM2-360M in int8, Zen 5).
+# In a mixture, each token reads experts of its own.
+_ANY_GUESS, _GUESS, _GUESS_WITH_EXPERTS = 0.3, 0.11, 0.5
+# Recording a size takes up to 35 steps, so it is first used once it would have saved this many.
+_BEFORE_FIRST_USE = 6.0
 _LONGEST_MATCH = 12
 _KEY_LENGTHS = (6, 3, 2)
 _MEMORY = 0.97  # what is left of an outcome's weight after the next one
@@ -26,19 +31,24 @@ class Drafter(Protocol):
         """`tokens` is the same list in each call, and has grown."""
 
 
-def guess_cost(model: Any) -> float:
-    """What one more token adds to a step, as a share of it. Each reads experts of its own."""
-    return 0.6 if any(isinstance(module, WoqExperts) for module in model.modules()) else 0.2
+class Costs:
+    """Chooses how many guesses a step of `model` should check. Costs are in steps of one token."""
 
+    def __init__(self, model: Any) -> None:
+        has_experts = any(isinstance(module, WoqExperts) for module in model.modules())
+        self._per_guess = _GUESS_WITH_EXPERTS if has_experts else _GUESS
+        self._missed = dict.fromkeys(_COUNTS, 0.0) | {0: _BEFORE_FIRST_USE}
 
-def _best_count(chances: Iterable[float], cost: float, most: int) -> int:
-    """The count with the most tokens for its time. Each chance is given those before it."""
-    reached = itertools.accumulate(
-        itertools.islice(chances, _COUNTS[-1]), operator.mul, initial=1.0
-    )
-    tokens = list(itertools.accumulate(reached))
-    counts = (count for count in _COUNTS if count <= most)
-    return max(counts, key=lambda count: tokens[count] / (1 + cost * count))
+    def best_count(self, chances: Iterable[float], most: int, making: float = 0) -> int:
+        """Each chance is given those before it. `making` is the cost of making one guess."""
+        reached = itertools.accumulate(chances, operator.mul, initial=1.0)
+        tokens = list(itertools.accumulate(itertools.islice(reached, _COUNTS[-1] + 1)))
+        cost = {n: 1 + _ANY_GUESS * (n > 0) + (self._per_guess + making) * n for n in _COUNTS}
+        per_token = {n: cost[n] / tokens[n] for n in _COUNTS if n <= most}
+        used = [n for n in per_token if self._missed[n] >= _BEFORE_FIRST_USE]
+        best, usual = (min(counts, key=per_token.__getitem__) for counts in (per_token, used))
+        self._missed[best] += (per_token[usual] - per_token[best]) * tokens[usual]
+        return best if self._missed[best] >= _BEFORE_FIRST_USE else usual
 
 
 class _Rate:
@@ -62,8 +72,8 @@ class ContextDrafter:
     or not it was guessed, so a text that repeats nothing costs no wasted steps.
     """
 
-    def __init__(self, cost: float) -> None:
-        self._cost = cost
+    def __init__(self, costs: Costs) -> None:
+        self._costs = costs
         self._ends: dict[tuple[int, ...], int] = {}  # where each run of tokens last ended
         self._indexed = 0
         self._rates = [_Rate(length / (length + 5)) for length in range(_LONGEST_MATCH + 1)]
@@ -80,7 +90,7 @@ class ContextDrafter:
         if not self._matched:
             return []
         rates = (self._rates[min(n, _LONGEST_MATCH)] for n in itertools.count(self._matched))
-        count = _best_count((rate.chance for rate in rates), self._cost, most)
+        count = self._costs.best_count((rate.chance for rate in rates), most)
         return list(itertools.islice(itertools.cycle(tokens[self._source :][:count]), count))
 
     def _follow(self, tokens: list[int], end: int) -> None:
@@ -104,7 +114,7 @@ class DraftModel:
         if not Abilities(model).drafts:
             raise ValueError("the draft model cannot take back a wrong guess; use --draft context")
         self.model = model
-        self.cost = guess_cost(target) + model.num_parameters() / target.num_parameters()
+        self.cost = model.num_parameters() / target.num_parameters()
         configs = [m.config.get_text_config() for m in (model, target)]
         self.vocabulary: int = min(config.vocab_size for config in configs)
         self.context: int | None = getattr(configs[0], "max_position_embeddings", None)
@@ -113,8 +123,8 @@ class DraftModel:
 class ModelDrafter:
     """Guesses the draft model's likeliest tokens. While they fail, it tries ever more seldom."""
 
-    def __init__(self, draft: DraftModel, chunk: int) -> None:
-        self._draft, self._chunk = draft, chunk
+    def __init__(self, draft: DraftModel, costs: Costs, chunk: int) -> None:
+        self._draft, self._costs, self._chunk = draft, costs, chunk
         self._reader: Reader | None = None
         self._rate = _Rate(0.8)
         self._guesses: list[int] = []
@@ -125,13 +135,13 @@ class ModelDrafter:
         reader = self._reader = self._reader or Reader(draft.model, prepare(draft.model, tokens, 1))
         added = tokens[len(reader.tokens) :]
         right = common_length(self._guesses, added)
-        for at in range(min(right + 1, len(self._guesses))):
+        for at in range(min(right + 1, len(self._guesses), len(added))):
             self._rate.add(at < right)
         reader.tokens += added
         self._guesses = []
         most = min(most, max((draft.context or len(tokens) + most) - len(tokens), 0))
-        count = _best_count(itertools.repeat(self._rate.chance), draft.cost, most)
-        if not count and most and len(tokens) >= self._next_try:
+        count = self._costs.best_count(itertools.repeat(self._rate.chance), most, draft.cost)
+        if is_trial := not count and most > 0 and len(tokens) >= self._next_try:
             count, self._pause = 1, 2 * self._pause
             self._next_try = len(tokens) + self._pause
         if not count or max(tokens[reader.length :]) >= draft.vocabulary:
@@ -145,4 +155,4 @@ class ModelDrafter:
                     break
                 reader.tokens.append(self._guesses[-1])
                 logits = reader.read(1)
-        return self._guesses
+        return [] if is_trial else self._guesses  # the next token shows if a trial was right

@@ -47,9 +47,8 @@ class Scheduler:
         self._batch = Batch()
         self._prefixes = Prefixes(slots if remembers else 0, self.can.steady_length)
         self._draft = draft if isinstance(draft, str) else drafting.DraftModel(draft, model)
-        self._drafts = draft != "none" and self.can.drafts
         self._drafters: dict[Answer, drafting.Drafter] = {}
-        self._guess_cost = drafting.guess_cost(model)
+        self._costs = drafting.Costs(model)
         self._steps_owed = 0
 
     def complete(self, request: Request) -> None:
@@ -216,15 +215,18 @@ class Scheduler:
         reader.settle(length)
 
     def _guess(self, answer: Answer) -> list[int]:
-        if not self._drafts:
+        if self._draft == "none":
             return []
         if answer not in self._drafters:
             self._drafters[answer] = (
-                drafting.ContextDrafter(self._guess_cost)
+                drafting.ContextDrafter(self._costs)
                 if isinstance(self._draft, str)
-                else drafting.ModelDrafter(self._draft, CHUNK)
+                else drafting.ModelDrafter(self._draft, self._costs, CHUNK)
             )
         tokens, last = answer.reader.tokens, answer.final_length - 1
         if answer.reader.length <= self.can.steady_length:
             last = int(min(last, self.can.steady_length))
-        return self._drafters[answer].guess(tokens, max(last - len(tokens), 0))
+        guesses = self._drafters[answer].guess(tokens, max(last - len(tokens), 0))
+        if guesses and not self.can.drafts_with(answer.reader.cache):
+            self._draft, guesses = "none", []
+        return guesses

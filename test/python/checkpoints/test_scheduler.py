@@ -236,14 +236,15 @@ def test_a_request_that_fails_leaves_the_others_alone(tokenizer):
 def test_drafts_from_the_context_change_only_the_number_of_steps(kind, samples, tokenizer):
     model = build(kind)
     # It mostly goes round in a circle, so that guesses are both kept and taken back.
-    circle = [[[token, 10 + (token - 9) % 7], 5.5 + 2 * samples] for token in range(10, 17)]
+    circle = [[[token, 10 + (token - 9) % 7], 5.5 + 3 * samples] for token in range(10, 17)]
     circle += [[[token, 10], 5.0] for token in range(17, 96)]
     model.generation_config.update(sequence_bias=circle, do_sample=samples)
     prompt = [*range(10, 17), *range(10, 14)]
-    expected, scheduler = alone(model, prompt, 50), Scheduler(model, tokenizer, remembers=False)
+    expected, scheduler = alone(model, prompt, 70), Scheduler(model, tokenizer, remembers=False)
+    assert scheduler.can.drafts == (kind not in RECURRENT)
     calls = calls_of(model)
-    assert answer(scheduler, prompt, 50, seed=0) == expected
-    assert len(calls) == 50 if kind in RECURRENT else len(calls) < 40
+    assert answer(scheduler, prompt, 70, seed=0) == expected
+    assert (len(calls) == 70) if kind in RECURRENT else (len(calls) < 55), len(calls)
 
 
 def test_drafts_stop_when_the_text_does_not_repeat(tokenizer):
@@ -266,8 +267,8 @@ def test_a_draft_model_saves_steps_if_it_is_right_and_is_dropped_if_not(kind, to
         calls.clear()
         assert answer(scheduler, prompt, 60) == expected
         counts.append((len(calls), sum(count for _, count in calls) - len(prompt)))
-    assert counts[0][0] < 15
-    assert counts[1][1] < 95
+    assert counts[0][0] < 25
+    assert counts[1][1] < 70
 
 
 @pytest.mark.parametrize(
