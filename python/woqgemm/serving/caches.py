@@ -40,10 +40,14 @@ def has_rows(cache: Any) -> bool:
     return is_dynamic(cache) and all(_kind(x) in _MOVABLE or _is_empty(x) for x in cache.layers)
 
 
+def has_no_state(cache: Any) -> bool:
+    return not any(isinstance(layer, hf.LinearAttentionLayer) for layer in cache.layers)
+
+
 def has_only_keys(cache: Any) -> bool:
     """Whether each layer has stored its keys here, and no other state here or elsewhere."""
     layers = [layer for layer in cache.layers if not _is_empty(layer)]
-    return all(not isinstance(x, hf.LinearAttentionLayer) and x.is_initialized for x in layers)
+    return has_no_state(cache) and all(layer.is_initialized for layer in layers)
 
 
 def has_recurrent_state(cache: Any) -> bool:

@@ -138,6 +138,22 @@ class Reader:
         return self.model(**inputs, return_dict=True)
 
 
+def read_together(readers: list[Reader]) -> dict[Reader, Tensor]:
+    """Reads whole prompts as one batch, padded at the left, with one pass over the weights."""
+    first, lengths = readers[0], torch.tensor([[len(r.tokens)] for r in readers])
+    positions = torch.arange(-int(lengths.max()), 0) + lengths
+    ids = torch.cat([r.ids()[:, at.clamp(min=0)] for r, at in zip(readers, positions, strict=True)])
+    cache = first.empty_cache()
+    changes = {first._cache_name: cache, "attention_mask": (positions >= 0).long()}
+    changes |= first._placed(positions.clamp(min=0))
+    logits = first._call(ids, ids.shape[1], changes).logits[:, -1]
+    rows = [[caches.Row(cache, at, len(r.tokens))] for at, r in enumerate(readers)]
+    caches.move(rows, [reader.cache for reader in readers])
+    for reader in readers:
+        reader.length = len(reader.tokens)
+    return dict(zip(readers, logits, strict=True))
+
+
 class Batch:
     """Readers that step together. Their caches are the rows of one, padded at the left."""
 

@@ -13,10 +13,11 @@ from woqgemm.serving import caches, drafting
 from woqgemm.serving.abilities import Abilities
 from woqgemm.serving.answer import Answer, Delta, Request
 from woqgemm.serving.prefixes import Prefixes
-from woqgemm.serving.reader import Batch
+from woqgemm.serving.reader import Batch, read_together
 from woqgemm.serving.text import special_tokens
 
 CHUNK = 512  # tokens of a prompt that are read at once
+_MOST_PADDED = 1.2  # tokens that a batch of prompts may have for each real one
 _STEPS_A_CHUNK = 8  # of decoding, between the chunks of a long prompt
 
 
@@ -118,7 +119,7 @@ class Scheduler:
         reading = [answer for answer in self.running if answer.unread]
         long = next((answer for answer in reading if answer.unread > CHUNK), None)
         is_decoding = len(reading) < len(self.running)
-        budget = CHUNK
+        budget = CHUNK - self._read_alike(reading)
         for answer in reading:
             if answer in self.running and 0 < answer.unread <= budget:
                 budget -= answer.unread
@@ -132,6 +133,27 @@ class Scheduler:
             with self._failing(long):
                 self._read_chunk(long)
 
+    def _read_alike(self, reading: list[Answer]) -> int:
+        """Reads new prompts of about the oldest one's length together. Returns their tokens."""
+        most = min(CHUNK, self.can.steady_length)
+        new = [a for a in reading if not a.reader.length and a.unread <= most]
+        if len(new) < 2 or not self.can.batches or not caches.has_no_state(new[0].reader.cache):
+            return 0
+        group: list[Answer] = []
+        for answer in new:
+            lengths = [a.unread for a in (*group, answer)]
+            fits = len(lengths) * max(lengths) <= min(CHUNK, _MOST_PADDED * sum(lengths))
+            is_whole = self._checkpoint_of(answer) in (None, answer.prompt_length)
+            if fits and is_whole and self._twins(answer) == [answer]:
+                group.append(answer)
+        if len(group) < 2:
+            return 0
+        with self._failing(*group):
+            logits = read_together([answer.reader for answer in group])
+            for answer in group:
+                self._begin(answer, logits[answer.reader])
+        return sum(answer.prompt_length for answer in group)
+
     def _read_chunk(self, answer: Answer) -> None:
         reader, end = answer.reader, answer.prompt_length
         point = self._checkpoint_of(answer)
@@ -144,9 +166,13 @@ class Scheduler:
         if point is not None and reader.length == point:
             reader.checkpoint = caches.Checkpoint(reader.cache, point, answer.final_length)
         (logits,) = reader.read(end - reader.length)
-        if answer.unread:
-            return
-        if point == end:
+        if not answer.unread:
+            self._begin(answer, logits)
+
+    def _begin(self, answer: Answer, logits: torch.Tensor) -> None:
+        """Its prompt has been read."""
+        reader, end = answer.reader, answer.prompt_length
+        if self._checkpoint_of(answer) == end:
             reader.checkpoint = caches.Checkpoint(reader.cache, end, answer.final_length)
         for twin in self._twins(answer):
             twin.reader.cache, twin.reader.length = copy.deepcopy(reader.cache), end
@@ -165,7 +191,7 @@ class Scheduler:
         return answer.request.history or answer.prompt_length
 
     def _twins(self, answer: Answer) -> list[Answer]:
-        """The other choices of the same request."""
+        """The choices of the same request whose prompt is still to be read."""
         same = [a for a in self.running if a.unread and a.request.prompt is answer.request.prompt]
         return same if same and self.can.chunks else []
 
