@@ -145,14 +145,16 @@ class Source:
                 raise
         raise OSError(f"the hub did not give {self.name}, and it is not in the cache: {failure}")
 
-    def _cached(self) -> Iterator[str]:
-        with contextlib.suppress(errors.CacheNotFound):
-            for repo in huggingface_hub.scan_cache_dir(self._hub.get("cache_dir")).repos:
-                for held in repo.revisions if repo.repo_id == self.location else ():
-                    if self._hub["revision"] in (held.commit_hash, *held.refs):
-                        yield from (
-                            str(f.file_path.relative_to(held.snapshot_path)) for f in held.files
-                        )
+    def _cached(self) -> list[str]:
+        """Asking for no file gives the cache's folder for the revision, however little it has."""
+        where = {key: self._hub.get(key) for key in ("revision", "cache_dir")}
+        try:
+            folder = huggingface_hub.snapshot_download(
+                self.location, allow_patterns=[], local_files_only=True, **where
+            )
+        except errors.LocalEntryNotFoundError:
+            return []
+        return [str(path.relative_to(folder)) for path in Path(folder).rglob("*")]
 
     def _download(self, name: str) -> Path | None:
         try:

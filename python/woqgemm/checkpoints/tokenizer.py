@@ -1,7 +1,7 @@
-"""A checkpoint's tokenizer, and the other small files that go with its weights."""
+"""A checkpoint's tokenizer. transformers knows which files make one."""
 
+import contextlib
 import json
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,46 +9,7 @@ from typing import Any
 import transformers
 
 from woqgemm.checkpoints.gguf.tokenizer import build_tokenizer
-from woqgemm.checkpoints.source import Source
-
-_SIDE_FILES = (
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "spiece.model",
-    "sentencepiece.bpe.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "normalizer.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "LICENSE",
-    "LICENSE.txt",
-    "NOTICE",
-)
-
-
-def copy_side_files(source: Source, folder: Path) -> None:
-    """Text is written as plain UTF-8, since transformers refuses a byte-order mark."""
-    for name in _SIDE_FILES:
-        if (path := source.find(name)) is None:
-            continue
-        if name.endswith(".json"):
-            write_json(folder / name, source.read_json(name))
-        elif name.endswith(".jinja"):
-            (folder / name).write_text(path.read_text(encoding="utf-8-sig"), encoding="utf-8")
-        else:
-            shutil.copyfile(path, folder / name)
-
-
-def write_json(path: Path, value: object) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+from woqgemm.checkpoints.source import MAX_JSON_BYTES, Source
 
 
 def load_tokenizer(source: Source, config: Any) -> Any:
@@ -56,11 +17,48 @@ def load_tokenizer(source: Source, config: Any) -> Any:
         path = source.find(source.gguf_name)
         assert path is not None
         return build_tokenizer(path)
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        copy_side_files(source, folder)
-        if not any(path.name.startswith(("tokenizer", "vocab", "s")) for path in folder.iterdir()):
-            raise FileNotFoundError(f"{source.name} has no tokenizer.json, nor any other tokenizer")
-        return transformers.AutoTokenizer.from_pretrained(
-            folder, config=config, trust_remote_code=False
-        )
+    absent = FileNotFoundError(f"{source.name} has no tokenizer.json, nor any other tokenizer")
+    if (path := source.find("tokenizer.json")) and path.stat().st_size > MAX_JSON_BYTES:
+        source.read_json("tokenizer.json")  # refuses it
+    try:
+        tokenizer = _load(source, config=config, trust_remote_code=False)
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:  # the tokenizers package raises plain Exceptions
+        if path is None and source.find("tokenizer_config.json") is None:
+            raise absent from error
+        raise ValueError(f"the tokenizer of {source.name} does not load: {error}") from error
+    # With no files, transformers may make one that has nothing but its special tokens.
+    if path is None and len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise absent
+    return tokenizer
+
+
+def _load(source: Source, **options: Any) -> Any:
+    """A folder is read through links, so that its files may have any letter case and encoding."""
+    load = transformers.AutoTokenizer.from_pretrained
+    if source.folder is None:
+        hub = {key: value for key, value in source.hub_options().items() if key != "variant"}
+        return load(source.location, **hub, **options)
+    with tempfile.TemporaryDirectory() as folder:
+        for path in source.folder.absolute().iterdir():
+            text = as_utf8(path)
+            lower = path.with_name(path.name.lower())
+            for name in {path.name, path.name if lower.exists() else lower.name}:
+                (link := Path(folder, name)).unlink(missing_ok=True)
+                if text is None:
+                    link.symlink_to(path)
+                else:
+                    link.write_text(text, encoding="utf-8")
+        return load(folder, **options)
+
+
+def as_utf8(path: Path) -> str | None:
+    """The text of a JSON file or template that is not plain UTF-8, which transformers needs."""
+    if path.suffix.lower() not in (".json", ".jinja") or not path.is_file():
+        return None
+    with contextlib.suppress(OSError, UnicodeError), path.open("rb") as file:  # it may be unrelated
+        encoding = json.detect_encoding(file.read(4))
+        if encoding != "utf-8" and path.stat().st_size <= MAX_JSON_BYTES:
+            return path.read_text(encoding)
+    return None

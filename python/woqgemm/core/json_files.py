@@ -1,4 +1,4 @@
-"""Reads the JSON files that users hand over. Imports no torch."""
+"""Reads the JSON files that users hand over, and writes ours. Imports no torch."""
 
 import json
 from pathlib import Path
@@ -21,3 +21,7 @@ def read_object(path: Path, *, most_bytes: int, **options: Any) -> dict[str, Any
     if not isinstance(value, dict):
         raise ValueError(f"{path} must hold a JSON object, not a {type(value).__name__}")
     return value
+
+
+def write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")

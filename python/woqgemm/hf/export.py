@@ -16,8 +16,8 @@ from transformers.utils import logging
 from woqgemm.checkpoints import compressed, config, shards
 from woqgemm.checkpoints.compressed import Scheme
 from woqgemm.checkpoints.entries import Checkpoint, Entry
-from woqgemm.checkpoints.tokenizer import write_json
 from woqgemm.core.errors import naming
+from woqgemm.core.json_files import write_json
 from woqgemm.core.memory import SMALLER_MODEL, fitting
 from woqgemm.hf.loading import conversions
 from woqgemm.hf.loading.blueprint import Blueprint

@@ -57,7 +57,7 @@ class WoqConfig(QuantizationConfigMixin):  # type: ignore[misc]
         request, values = Request(format, **options), with_defaults(options)
         self._calibration = values.pop("calibration")
         self.quant_method, self.format = packed.METHOD, format
-        vars(self).update(values, skip=request.skip)
+        self.__dict__.update(values, skip=request.skip)
 
     def _options(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k != "quant_method" and k[0] != "_"}

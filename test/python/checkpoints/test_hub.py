@@ -14,6 +14,8 @@ from huggingface_hub.utils import _http
 from tiny_models import logits
 
 import woqgemm
+from woqgemm.checkpoints.source import Source
+from woqgemm.checkpoints.tokenizer import load_tokenizer
 from woqgemm.cli.main import main
 
 httpx = importlib.import_module(type(huggingface_hub.get_session()).__module__.split(".")[0])
@@ -98,6 +100,17 @@ def test_a_type_names_a_repositorys_file_even_while_the_hub_fails(hub, capsys):
     assert woqgemm.from_pretrained("owner/model:Q4_0").lm_head.format == "int4"
     with pytest.raises(OSError, match="did not give owner/model:Q8_0.*no network"):
         woqgemm.from_pretrained("owner/model:Q8_0")
+
+
+def test_a_tokenizer_comes_from_the_hub_and_then_from_the_cache(hub):
+    tiny_models.save(hub.folder)
+    config = transformers.AutoConfig.from_pretrained(hub.folder)
+    with pytest.raises(FileNotFoundError, match="no tokenizer"):
+        load_tokenizer(Source("owner/model"), config)
+    tiny_models.save_tokenizer(hub.folder)
+    for hub.status in (None, 0):
+        tokenizer = load_tokenizer(Source("owner/model"), config)
+        assert tokenizer.encode("w7 w8", add_special_tokens=False) == [7, 8]
 
 
 def test_only_the_named_gguf_file_is_fetched(hub):
