@@ -86,3 +86,15 @@ def layout_of_untagged_state(
     if has_blocks and str(getattr(tensors.get("codes"), "dtype", None)) == "torch.int8":
         return {"format": "int8", "group_size": 32}
     return {name: metadata.get(name, own) for name, own in layer.items()}
+
+
+def upgrade_bench_case(case: dict[str, Any]) -> None:
+    """From schema 1 of a benchmark report, in place."""
+    case.pop("guard_failures", None)
+    for result in case["results"]:
+        result["role"] = "ours" if result.pop("ours") else "peer"
+        if result["role"] == "ours":
+            parts = result["name"].split("/")
+            result["precision"] = next(
+                (p for p in ("exact", "int16", "int8", "bf16") if p in parts), "auto"
+            )

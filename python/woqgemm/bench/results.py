@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from woqgemm import migrations
 from woqgemm.core.json_files import read_object
-from woqgemm.core.names import PRECISIONS
 
 SCHEMA = 2
 # Relative L2 errors: about one rounding to bf16, and x rounded to 8 bits by blocks.
@@ -175,15 +175,6 @@ def _require_positive(name: str, values: Sequence[Any]) -> None:
         raise ValueError(f"{name} must be positive numbers")
 
 
-def _upgrade_from_schema_1(case: dict[str, Any]) -> None:
-    case.pop("guard_failures", None)
-    for result in case["results"]:
-        result["role"] = "ours" if result.pop("ours") else "peer"
-        if result["role"] == "ours":
-            parts = result["name"].split("/")
-            result["precision"] = next((p for p in PRECISIONS if p in parts), "auto")
-
-
 def _read_case(fields: dict[str, Any]) -> Case:
     case = Case(**{**fields, "results": [Result(**result) for result in fields["results"]]})
     _require_positive("sizes", [case.n, case.k, case.m, case.threads, case.weight_bytes])
@@ -202,7 +193,7 @@ def load(path: Path) -> Report:
         if (schema := fields.pop("schema")) not in (1, SCHEMA):
             raise ValueError(f"its schema is {schema!r}, and this version reads 1 and {SCHEMA}")
         for case in fields["cases"] if schema == 1 else ():
-            _upgrade_from_schema_1(case)
+            migrations.upgrade_bench_case(case)
         fields["cases"] = [_read_case(case) for case in fields["cases"]]
         fields["packing"] = [Packing(**packing) for packing in fields["packing"]]
         for packing in fields["packing"]:
