@@ -14,10 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=sorted({engine.arithmetic.name for engine in ENGINES}),
         help="default: the fastest on this ISA that does not round x to 8 bits",
     )
-    parser.add_argument(
-        "-n", "--n", type=int, help="output features: tiles it never needs are left out"
-    )
-    parser.add_argument("-k", "--k", type=int, help="input features")
+    parser.add_argument("-n", type=int, help="output features: tiles it never needs are left out")
+    parser.add_argument("-k", type=int, help="input features")
     parser.add_argument("--group-size", type=int, default=0, help="default: one group a row")
     parser.add_argument("--zeros", action="store_true", help="the weight has zero points")
     parser.add_argument("--offsets", action="store_true", help="the weight has offsets")
