@@ -58,6 +58,7 @@ def _describe(last: Executable | str | None) -> str:
     counts = last.step_counts
     steps = [f"{counts[k]} {_STEP_WORDS.get(k, k)}" for k in native.STEP_KINDS if counts[k]]
     text = f"a native program, whose steps are {', '.join(steps) or 'none'}"
-    for op, reason in last.left_to_torch.items():
-        text += f"\n    torch runs {op}, because {reason}"
+    for reason in dict.fromkeys(last.left_to_torch.values()):
+        names = [name for name, own in last.left_to_torch.items() if own == reason]
+        text += f"\n    torch runs {', '.join(names)}, because {reason}"
     return text

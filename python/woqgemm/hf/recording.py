@@ -6,15 +6,15 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
-from woqgemm.hf.arguments import SCALARS, Arguments, NotingLayers
-from woqgemm.hf.cache import APPENDED_STATE, GrowingLayer
-from woqgemm.hf.replay import Given, Replay, layout_but_length, layout_of
+from woqgemm.hf.arguments import Arguments, NotingLayers
+from woqgemm.hf.binding import Binding, SingleUse
+from woqgemm.hf.replay import Replay
 from woqgemm.models.weight_view import WeightView
-from woqgemm.program import internals, native, reference
+from woqgemm.program import deferred, internals, native, reference
 from woqgemm.program.graph import APPEND, Node, needed_nodes
-from woqgemm.program.guards import Guards
 from woqgemm.program.lengths import Varying
 from woqgemm.program.lowering import DESCRIBED_WORDS, Executable, Graph, lower
 from woqgemm.program.recorder import Recorder
@@ -28,12 +28,7 @@ _IGNORED = (COLLECTING_MODULE, "transformers.utils.logging", WeightView.__module
 _MOST_CHECKED_BYTES = 256 << 20
 
 _called_by: weakref.WeakKeyDictionary[type, Called] = weakref.WeakKeyDictionary()
-_shared_guards: weakref.WeakValueDictionary[Any, Guards] = weakref.WeakValueDictionary()
 _checked: set[int] = set()  # hashes of the kinds of prompt that have passed
-
-
-class SingleUse(Exception):
-    """Its text finishes the sentence "The layer ..."."""
 
 
 class Recording:
@@ -106,233 +101,125 @@ class Recording:
         recorder = self._recorder
         if recorder.abandoned:
             return None, recorder.abandoned
-        storages, addresses = recorder.storages(), recorder.addresses()
-        nodes = needed_nodes(recorder.nodes, addresses)
-        described = self._describable(nodes)
-        used = {view.buffer for node in nodes for view in node.writes} - addresses.keys()
-        graph = Graph(tuple(nodes), tuple((b, recorder.sizes[b]) for b in sorted(used)), described)
+        addresses = recorder.addresses()
+        graph = self._make_graph(addresses, is_prompt)
+        state = (self._watcher, self._scope.appends, self._cache_layers, self._before)
+        binding = Binding(self._module, self._call, self._count, recorder, *state)
         replay: Replay | str
         try:
-            replay = self._make_replay(result, graph, addresses, is_prompt)
+            replay = binding.make_replay(result, graph, addresses, is_prompt)
             _called_by[type(self._module)] = self._watcher.called
         except SingleUse as reason:
             replay = str(reason)
         if is_prompt or isinstance(replay, Replay):
-            executable = lower(graph)
-            self._scope.masks.write(
-                [
-                    t
-                    for b, t in recorder.external.items()
-                    if b in executable.slots.keys() - described
-                ]
-            )
-            words = [0] * executable.argument_count
-            for buffer, slot in executable.slots.items():
-                own = (
-                    self._scope.describe(recorder.external[buffer])
-                    if buffer in described
-                    else [addresses[buffer]]
-                )
-                words[slot : slot + (DESCRIBED_WORDS if buffer in described else 1)] = own
+            call = self._make_call(lower(graph), addresses, is_prompt)
             try:
-                self._queue(
-                    Call(executable, words, (storages, [*self._scope.masks.unwritten.values()])),
-                    addresses,
-                    is_prompt,
-                )
-                return executable, replay
+                self._queue(call, addresses)
+                return call.executable, replay
             except reference.Mismatch as mismatch:
                 replay = f"failed its check as a program: {mismatch}"
         self._scope.settle()
         reference.run_as_recorded(recorder.nodes, addresses)
         return None, replay
 
-    def _queue(self, call: Call, addresses: dict[int, int], is_prompt: bool) -> None:
+    def _make_graph(self, addresses: dict[int, int], is_prompt: bool) -> Graph:
+        recorder = self._recorder
+        nodes = needed_nodes(recorder.nodes, addresses)
+        described = _read_by_attention_alone(nodes, recorder.varying)
+        growing = [varying for varying in recorder.varying.values() if varying.grows]
+        if not is_prompt and any(v.used_by and not v.fixed_by for v in growing):
+            sources = [varying for varying in growing if not varying.fixed_by]
+            with contextlib.suppress(deferred.Undeferrable):
+                kept = addresses.keys() & recorder.sizes.keys()
+                nodes = needed_nodes(
+                    deferred.defer(recorder.nodes, recorder.log, sources, kept), addresses
+                )
+                described |= {varying.whole.buffer for varying in sources}
+                for varying in sources:  # what has one shape at both ends has it between them
+                    varying.used_by, varying.low = None, varying.length
+                    varying.high = min(varying.high, varying.length + deferred.LONGER)
+        for varying in recorder.varying.values():
+            if varying.used_by:
+                varying.fix(varying.used_by)
+        made = {view.buffer for node in nodes for view in node.writes} - addresses.keys()
+        return Graph(tuple(nodes), tuple((b, recorder.sizes[b]) for b in sorted(made)), described)
+
+    def _make_call(
+        self, executable: Executable, addresses: dict[int, int], is_prompt: bool
+    ) -> Call:
+        scope, recorder, described = self._scope, self._recorder, executable.graph.described
+        fixed = executable.slots.keys() - described
+        scope.masks.write([tensor for b, tensor in recorder.external.items() if b in fixed])
+        words = [0] * executable.argument_count
+        for buffer, slot in executable.slots.items():
+            if buffer in fixed:
+                words[slot] = addresses[buffer]
+            else:
+                tensor = recorder.external[buffer]
+                words[slot : slot + DESCRIBED_WORDS] = scope.describe(tensor, executable)
+        storages = recorder.storages()
+        outputs = {b: storages[b] for b in fixed if b in recorder.sizes}
+        held = storages, [*scope.masks.unwritten.values()]
+        return Call(executable, words, held, outputs, self._count if is_prompt else None)
+
+    def _queue(self, call: Call, addresses: dict[int, int]) -> None:
         """The first call of an executable is checked. For prompts, one length stands for all."""
-        nodes, executable = self._recorder.nodes, call.executable
+        scope, nodes, executable = self._scope, self._recorder.nodes, call.executable
         kind = hash(tuple((node.op, *[view.dtype for view in node.writes]) for node in nodes))
-        if executable.is_checked or (is_prompt and kind in _checked):
-            self._scope.queue.append(call)
+        if executable.is_checked or (call.tokens and kind in _checked):
+            scope.queue.append(call)
             return
-        self._scope.flush()
-        is_small = max(self._recorder.sizes.values(), default=0) <= _MOST_CHECKED_BYTES
-        checked = nodes if is_small and not self._scope.masks.unwritten else executable.graph.nodes
-        reference.check(checked, addresses, lambda: self._scope.run([call]), self._scope.attend)
+        is_rehearsal = bool(call.tokens) and self._make_up_inputs()
+        if not is_rehearsal:
+            scope.flush()
+        is_large = max(self._recorder.sizes.values(), default=0) > _MOST_CHECKED_BYTES
+        if call.tokens and (is_large or scope.masks.unwritten):
+            nodes = list(executable.graph.nodes)
+        reference.check(nodes, addresses, lambda: scope.run([call]), scope.attend)
         executable.is_checked = True
-        _checked.update([kind] if is_prompt else [])
+        _checked.update([kind] if call.tokens else [])
+        scope.queue += [call] if is_rehearsal else []
 
-    def _describable(self, nodes: list[Node]) -> frozenset[int]:
-        """The varying buffers that only attention reads, and whole. Fixes the others' lengths."""
-        varying = self._recorder.varying
-        found, other = set(), set()
-        for node in nodes:
-            views = (*node.reads, *node.writes)
-            places = {native.attend: slice(1, 4), APPEND: slice(1, 2)}.get(node.op, slice(0))
-            wholes = [view for view in node.args[places] if view is not None]
-            own = [
-                varying[v.buffer]
-                for v in wholes
-                if v.buffer in varying and varying[v.buffer].whole == v
-            ]
-            for one in own:
-                one.equals.update(own)
-                if len(own) < len(wholes) or (node.op is native.attend and node.args[-1]):
-                    one.fix("attention with operands of a fixed length")
-            found |= {one.whole.buffer for one in own}
-            rest = list(views)
-            for one in own:
-                rest.remove(one.whole)
-            for view in rest:
-                if view.buffer in varying:
-                    varying[view.buffer].fix(str(node.op))
-                    other.add(view.buffer)
-        return frozenset(found - other)
+    def _make_up_inputs(self) -> bool:
+        """Fills the inputs with noise, if the queue is yet to write them all and nothing else is read.
 
-    def _make_replay(
-        self, result: Any, graph: Graph, addresses: dict[int, int], is_prompt: bool
-    ) -> Replay:
-        recorder, watcher, appends = self._recorder, self._watcher, self._scope.appends
-        if reason := recorder.single_use or watcher.unwatchable:
-            raise SingleUse(reason)
-        for varying in [varying for append in appends for varying in append.varying]:
-            is_static = varying.whole.buffer not in graph.described
-            if is_static or (varying.fixed_by and varying.length > self._count and not is_prompt):
-                raise SingleUse(f"depends on the cache's length, through {varying.fixed_by}")
-        own = {t.untyped_storage() for t in (*watcher.own.tensors, *watcher.shared.tensors)}
-        inputs = self._inputs_by_buffer()
-        appended = {varying.whole.buffer for append in appends for varying in append.varying}
-        constants = {
-            b: t for b, t in recorder.external.items() if b not in inputs and b not in appended
-        }
-        watcher.own.watch_tensors(constants.values())
-        if not (watcher.own.hold() and watcher.shared.hold()):
-            raise SingleUse("changes Python's state, such as an attribute or a list")
-        if any(recorder.external[buffer].untyped_storage() in own for buffer in inputs):
-            raise SingleUse("is given one of its own tensors")
-        for view in [view for node in graph.nodes for view in node.changed]:
-            if view.buffer in constants and constants[view.buffer].untyped_storage() not in own:
-                raise SingleUse("writes to a constant")
+        A check of the head can then leave the last layer in the queue. There it is computed for
+        the last token alone, in this call as in later ones, and so with the same bits.
+        """
+        recorder = self._recorder
+        unwritten = {storage for call in self._scope.queue for storage in call.outputs.values()}
+        if any(node.changed for node in recorder.nodes) or not all(
+            t.untyped_storage() in unwritten and t.is_floating_point() for t in recorder.inputs
+        ):
+            return False
+        for tensor in recorder.inputs:
+            whole = tensor.new_empty(0).set_(tensor.untyped_storage())
+            whole.normal_(generator=torch.Generator().manual_seed(0))
+        return True
 
-        executable = lower(graph)
-        held = [tensor.untyped_storage() for tensor in constants.values()]
-        shared = _shared_guards.setdefault(watcher.shared.identity(), watcher.shared)
-        replay = Replay(
-            executable,
-            type(self._module),
-            watcher.own,
-            shared,
-            [0] * executable.argument_count,
-            held,
-        )
-        for buffer in constants.keys() & executable.slots.keys():
-            replay.arguments[executable.slots[buffer]] = addresses[buffer]
-        self._bind_inputs(replay, inputs)
-        self._bind_results(replay, result, addresses.keys() & recorder.sizes.keys())
-        return replay
 
-    def _inputs_by_buffer(self) -> dict[int, list[int]]:
-        """The numbers of the tensors in each buffer of which the layer has used any."""
-        recorder, found = self._recorder, {}  # type: ignore[var-annotated]
-        for number, tensor in enumerate(recorder.inputs):
-            found.setdefault(recorder.view_of(tensor).buffer, []).append(number)
-        read = {view.buffer for node in recorder.nodes for view in node.reads}
-        used = {b for b, numbers in found.items() if b in read or recorder.used_inputs & {*numbers}}
-        return {buffer: numbers if buffer in used else [] for buffer, numbers in found.items()}
-
-    def _bind_inputs(self, replay: Replay, inputs: dict[int, list[int]]) -> None:
-        recorder, slots = self._recorder, replay.executable.slots
-        tensors, places = recorder.inputs, {}
-        for buffer, (first, *rest) in ((b, numbers) for b, numbers in inputs.items() if numbers):
-            varying = recorder.varying.get(buffer)
-            is_described = buffer in replay.executable.graph.described
-            if buffer in slots:
-                (replay.described if is_described else replay.inputs).append((slots[buffer], first))
-            start = tensors[first].data_ptr()
-            replay.distances += [(first, n, tensors[n].data_ptr() - start) for n in rest]
-            if varying and not rest and (is_described or not varying.fixed_by):
-                places[varying] = len(replay.varying)
-                replay.varying.append(
-                    (first, varying.axis, layout_but_length(tensors[first], varying.axis))
-                )
-            else:
-                replay.fixed += [first, *rest]
-        replay.layouts = [layout_of(tensors[number]) for number in replay.fixed]
-
-        layers = [layer for layer, _ in self._cache_layers.values()]
-        replay.cache_layers = [(*place, state) for place, (_, state) in self._cache_layers.items()]
-        for append in self._scope.appends:
-            if not any(append.layer is layer for layer in layers):
-                raise SingleUse("appends to a cache that it was not given")
-            places |= dict.fromkeys(append.varying, len(replay.varying) + len(replay.appends))
-            replay.appends.append((layers.index(append.layer), append.entry, append.count))
-            replay.append_slots.append(tuple(slots[v.whole.buffer] for v in append.varying))
-            for varying in append.varying:
-                varying.compare(append.count)  # an empty cache may be treated otherwise
-        _bind_lengths(replay, places, list(recorder.varying.values()))
-
-    def _bind_results(self, replay: Replay, result: Any, alive: set[int]) -> None:
-        recorder, call = self._recorder, self._call
-        appended = [
-            recorder.external[v.whole.buffer] for a in self._scope.appends for v in a.varying
+def _read_by_attention_alone(nodes: list[Node], varying: dict[int, Varying]) -> frozenset[int]:
+    """The varying buffers that only attention reads, and whole. Notes what uses the others."""
+    found, other = set(), set()
+    for node in nodes:
+        places = {native.attend: slice(1, 4), APPEND: slice(1, 2)}.get(node.op, slice(0))
+        wholes = [view for view in node.args[places] if view is not None]
+        own = [
+            varying[v.buffer]
+            for v in wholes
+            if v.buffer in varying and varying[v.buffer].whole == v
         ]
-        outputs: list[Tensor] = []
-        known = {
-            "tensors": call.tensors,
-            "caches": call.caches,
-            "appended": appended,
-            "outputs": outputs,
-        }
-
-        def template(value: Any) -> Any:
-            if type(value) in SCALARS:
-                return value
-            if type(value) in (tuple, list):
-                return type(value)(map(template, value))
-            for kind, values in known.items():
-                if numbers := [i for i, other in enumerate(values) if other is value]:
-                    replay.returns_appended |= kind == "appended"
-                    return Given(kind, numbers[0])
-            if type(value) is not Tensor or (view := recorder.view_of(value)).buffer not in alive:
-                raise SingleUse(f"returns a {type(value).__name__} that a program cannot make")
-            alive.remove(view.buffer)
-            outputs.append(value)
-            slot = replay.executable.slots.get(view.buffer)
-            replay.outputs.append((slot, view, recorder.sizes[view.buffer]))
-            return Given("outputs", len(outputs) - 1)
-
-        replay.result = template(result)
-        growing = [
-            vars(own) for own, _ in self._cache_layers.values() if isinstance(own, GrowingLayer)
-        ]
-        for number, (now, before) in enumerate(zip(call.containers, self._before, strict=True)):
-            if type(now) is list:
-                if list(map(id, now)) != list(map(id, before)):
-                    replay.changes.append((number, slice(None), template(now)))
-                continue
-            if before.keys() - now.keys():
-                raise SingleUse("takes an item out of one of its arguments")
-            apart = (
-                APPENDED_STATE - {"device", "dtype"}
-                if any(now is state for state in growing)
-                else ()
-            )
-            for key, value in now.items():
-                if key not in apart and (key not in before or before[key] is not value):
-                    replay.changes.append((number, key, template(value)))
-        if alive:
-            raise SingleUse("keeps a tensor that it made")
-
-
-def _bind_lengths(replay: Replay, places: dict[Varying, int], everything: list[Varying]) -> None:
-    """`places` has those whose length a replay looks at. The others have exactly today's."""
-    for varying in everything:
-        for other in varying.equals:
-            if varying in places and other in places:
-                replay.equal += [(places[varying], places[other])] * (
-                    places[varying] != places[other]
-                )
-            else:
-                varying.fix("a tensor of a fixed length")
-                other.fix("a tensor of a fixed length")
-    replay.equal = sorted({(min(pair), max(pair)) for pair in replay.equal})
-    replay.ranges = sorted({(place, v.low, v.high) for v, place in places.items()})
+        rest = [*node.reads, *node.writes]
+        for one in own:
+            found.add(one.whole.buffer)
+            rest.remove(one.whole)
+            one.equals.update(own)
+            if len(own) < len(wholes):
+                one.use("attention with operands of a fixed length")
+            elif node.op is native.attend and node.args[-1]:
+                one.fix("a causal mask")
+        for view in rest:
+            if view.buffer in varying:
+                varying[view.buffer].use(str(node.op))
+                other.add(view.buffer)
+    return frozenset(found - other)

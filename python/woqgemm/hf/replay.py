@@ -42,6 +42,7 @@ class Replay:
     shared: Guards  # with the model's other layers
     arguments: list[int]  # the executable's, with the module's own tensors in their slots
     held: list[Any]  # the memory of those
+    tokens: int | None  # of a prompt
     result: Any = None
 
     # What a call must be like. Tensors go by their number among its arguments.
@@ -81,7 +82,7 @@ class Replay:
         for slot, number in self.inputs:
             words[slot] = tensors[number].data_ptr()
         for slot, number in self.described:
-            words[slot : slot + DESCRIBED_WORDS] = scope.describe(tensors[number])
+            words[slot : slot + DESCRIBED_WORDS] = scope.describe(tensors[number], self.executable)
         stores: list[Any] = []
         appended: list[Tensor] = []
         for i, (layer, entry, count) in enumerate(self.appends):
@@ -95,10 +96,13 @@ class Replay:
             if place is not None:
                 words[place] = output.data_ptr() - view.offset
         # Storages, since the model's code may give a tensor other data before the queue runs.
-        memory = [t.untyped_storage() for t in (*[tensors[n] for _, n in self.inputs], *outputs)]
-        scope.queue.append(
-            Call(self.executable, words, (self.held, tensors, stores, memory, masks))
-        )
+        memory = [tensors[n].untyped_storage() for _, n in (*self.inputs, *self.described)]
+        made = {
+            view.buffer: t.untyped_storage()
+            for (_, view, _), t in zip(self.outputs, outputs, strict=True)
+        }
+        held = self.held, stores, memory, masks
+        scope.queue.append(Call(self.executable, words, held, made, self.tokens))
 
         given = {
             "tensors": tensors,

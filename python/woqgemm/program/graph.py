@@ -111,6 +111,11 @@ class Node(NamedTuple):
     def writes(self) -> tuple[View, ...]:
         return self.made + self.changed
 
+    @property
+    def is_deferred(self) -> bool:
+        """See deferred.py. Such a node may make tensors that no buffer holds."""
+        return isinstance(self.op, tuple)
+
 
 def substitute(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """`value` with `change` applied to each instance of `kind`, in tuples and lists too."""
@@ -125,7 +130,7 @@ def needed_nodes(nodes: Sequence[Node], results: Iterable[int]) -> list[Node]:
     """Those that the buffers in `results` depend on."""
     needed, kept = set(results), []
     for node in reversed(nodes):
-        if any(view.buffer in needed for view in node.writes):
+        if node.is_deferred or any(view.buffer in needed for view in node.writes):
             kept.append(node)
             if node.op is native.attend:
                 needed.discard(node.changed[0].buffer)

@@ -20,7 +20,9 @@ class Varying:
     axis: int
     low: int = 1
     high: float = math.inf
+    grows: bool = False  # whether it is known to, and not only of a shape that might
     fixed_by: str | None = None
+    used_by: str | None = None  # something other than attention, which torch may run in each step
     equals: set["Varying"] = field(default_factory=set)
 
     @property
@@ -30,6 +32,11 @@ class Varying:
     def fix(self, cause: str) -> None:
         self.low = self.high = self.length
         self.fixed_by = self.fixed_by or cause
+
+    def use(self, cause: str) -> None:
+        self.used_by = self.used_by or cause
+        if not self.grows:
+            self.fix(cause)
 
     def compare(self, other: Any) -> None:
         """Keeps it on the same side of `other`."""
@@ -124,7 +131,7 @@ def shape_of(view: View, varying: Varying) -> Shape:
         for size, step in zip(view.sizes, view.strides, strict=True)
     ]
     if not any(varies):
-        varying.fix("a size that is derived from it")
+        varying.use("a size that is derived from it")
     return Shape(Length(varying) if v else size for v, size in zip(varies, view.sizes, strict=True))
 
 

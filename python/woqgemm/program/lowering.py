@@ -1,10 +1,11 @@
 """From recorded nodes to something that runs: native programs, and torch's operators between."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from woqgemm.program import loops, native, passes, reference
 from woqgemm.program.graph import Node, View
@@ -25,10 +26,17 @@ class Graph:
     described: frozenset[int]  # buffers whose sizes and strides each call gives
 
 
+class LastToken(NamedTuple):
+    """Results of which only the last of a prompt's tokens is read."""
+
+    tokens: int
+    token_bytes: tuple[tuple[int, int], ...]  # for each such buffer
+
+
 class Executable:
     """Its arguments are the workspace's address, and then each other buffer's, at its slot."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, last_of: LastToken | None = None) -> None:
         self.graph = graph
         self.is_checked = False
         self.slots: dict[int, int] = {}
@@ -36,12 +44,20 @@ class Executable:
         for buffer in sorted(_buffers_of(graph.nodes) - dict(graph.temporary).keys()):
             self.slots[buffer] = self.argument_count
             self.argument_count += DESCRIBED_WORDS if buffer in graph.described else 1
-        self.left_to_torch: dict[Any, str] = {}  # operators, and why
+        self.left_to_torch: dict[str, str] = {}  # operators, and why
         self._sizes = dict(graph.temporary)
 
         items = self._translate(graph.nodes)
         items = passes.combine_instructions(passes.drop_unread(items, self._sizes), self._sizes)
         items = passes.skip_copies(items, self._sizes)
+        if last_of is not None:
+            items = passes.keep_last_token(
+                items, last_of.tokens, self.slots, dict(last_of.token_bytes)
+            )
+        self.first_read = dict.fromkeys(self.slots, math.inf)  # the least offset in each buffer
+        for view in [view for item in items for view in item.reads if view.buffer in self.slots]:
+            self.first_read[view.buffer] = min(self.first_read[view.buffer], view.offset)
+        self.has_deferred = any(node.is_deferred for node in graph.nodes)
         steps = loops.group(passes.join_siblings(items))
         self.step_counts = Counter(_kind_of(step) for step in steps)
         users = Counter(buffer for step in steps for buffer in _buffers_of([step]))
@@ -72,15 +88,29 @@ class Executable:
             try:
                 items += translator.translate(node)
             except Unsupported as lack:
-                self.left_to_torch[node.op] = str(lack)
+                self.left_to_torch[str(node.op)] = str(lack)
                 items.append(node)
         return items
 
-    def call_torch(self, node: Node, arguments: Sequence[int]) -> None:
-        offsets, slots = self._offsets, self.slots
-        reference.call(
-            node, lambda b: arguments[slots[b]] if b in slots else arguments[0] + offsets[b]
-        )
+    def call_torch(
+        self, node: Node, arguments: Sequence[int], values: dict[int, Any], attend: Any
+    ) -> None:
+        """`values` and `attend` are for `Deferred.call`."""
+
+        def address_of(buffer: int) -> int:
+            slot = self.slots.get(buffer)
+            return arguments[0] + self._offsets[buffer] if slot is None else arguments[slot]
+
+        def described(buffer: int, dtype: Any) -> Any:
+            address, *layout = arguments[self.slots[buffer] :][:8]
+            return View(buffer, 0, dtype, (*layout[:4],), (*layout[4:], 1)).tensor(address)
+
+        if node.is_deferred:
+            node.op.call(
+                lambda view: view.tensor(address_of(view.buffer)), described, values, attend
+            )
+        else:
+            reference.call(node, address_of)
 
     def _write(self, word: Any, local: Mapping[int, int] | None = None) -> str:
         if not isinstance(word, View):
@@ -118,8 +148,8 @@ class Executable:
 
 
 @functools.lru_cache(maxsize=256)
-def lower(graph: Graph) -> Executable:
-    return Executable(graph)
+def lower(graph: Graph, last_of: LastToken | None = None) -> Executable:
+    return Executable(graph, last_of)
 
 
 def _write_number(value: float) -> str:

@@ -46,6 +46,7 @@ class Translator:
 
     def translate(self, node: Node) -> list[Instruction | Step]:
         self._items = []
+        _require(not node.is_deferred, "its shapes change with the cache's length")
         if not any(view.numel for view in node.writes):
             return []
         if node.op is APPEND:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from woqgemm.graph.sharing import Product, may_share_step
-from woqgemm.program import native
+from woqgemm.program import loops, native
 from woqgemm.program.graph import View
 from woqgemm.program.steps import Instruction, Step, conflict
 
@@ -16,9 +16,51 @@ def drop_unread(items: Sequence[Any], temporary: Collection[int]) -> list[Any]:
     read: set[int] = set()
     kept = []
     for item in reversed(items):
-        if any(view.buffer in read or view.buffer not in temporary for view in item.writes):
+        is_needed = any(v.buffer in read or v.buffer not in temporary for v in item.writes)
+        if is_needed or getattr(item, "is_deferred", False):
             kept.append(item)
             read.update(view.buffer for view in item.reads)
+    return kept[::-1]
+
+
+def keep_last_token(
+    items: Sequence[Any], tokens: int, results: Collection[int], wanted: dict[int, int]
+) -> list[Any]:
+    """Leaves out the other tokens' work, where only the last token's part of a result is read.
+
+    `wanted` has the bytes of one token in each such result. The other `results` are wanted whole.
+    """
+    last, kept = dict(wanted), []
+    whole = set(results) - wanted.keys()
+    for item in reversed(items):
+        steps = {None if v.buffer in whole else last.get(v.buffer) for v in item.writes}
+        narrowed, by_token = item, []
+        if None not in steps and isinstance(item, Instruction):
+            for split in loops.splits(item.merged(), tokens):
+                if {loops.part_bytes(split.out)} == steps:
+                    by_token = list(split.reads)
+                    narrowed = split.with_views(
+                        v.narrowed(0, tokens - 1, 1) for v in (split.out, *by_token)
+                    )
+        elif None not in steps and isinstance(item, Step) and item.by_row:
+            if all(
+                v.sizes[0] == tokens and loops.part_bytes(v) == last[v.buffer] for v in item.writes
+            ):
+                by_token = [item.words[i] for i in item.by_row]
+                words = [
+                    w.narrowed(0, tokens - 1, 1) if i in item.by_row else w
+                    for i, w in enumerate(item.words)
+                ]
+                narrowed = Step(
+                    item.kind, (*words,), (*[v.narrowed(0, tokens - 1, 1) for v in item.writes],)
+                )
+        for view in (
+            by_token if isinstance(narrowed, Instruction) and narrowed is not item else item.reads
+        ):
+            step = loops.part_bytes(view) if view in by_token else 0
+            if not step or last.setdefault(view.buffer, step) != step:
+                whole.add(view.buffer)
+        kept.append(narrowed)
     return kept[::-1]
 
 

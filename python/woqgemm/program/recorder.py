@@ -6,16 +6,19 @@ of the call.
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from woqgemm import ops
 from woqgemm.models.weight_view import WeightView
 from woqgemm.program import attention, internals, lengths, native, reference
+from woqgemm.program.deferred import Logged, Seen, map_leaves
 from woqgemm.program.graph import APPEND, Node, View, plain_strides, substitute
 from woqgemm.program.lengths import Length, Varying
 
@@ -74,12 +77,14 @@ class Recorder(internals.DispatchMode):
         self.inputs: list[Tensor] = []
         self.used_inputs: set[int] = set()
         self.varying: dict[int, Varying] = {}  # by buffer
+        self.log: list[Logged] = []  # the calls on what may vary
         self.abandoned: str | None = None  # why torch has run this call
         self.single_use: str | None = None  # why the nodes hold for this call alone
         self._before_reading = before_reading
         self._buffers: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
         self._input_numbers: dict[int, list[int]] = {}  # by a tensor's id
         self._derived: dict[int, set[Varying]] = {}  # what each buffer's shape may depend on
+        self._serials, self._serial = WeakIdKeyDictionary(), itertools.count()
         self._copies: dict[int, View] = {}
         self._recognizer = attention.Recognizer()
 
@@ -93,7 +98,7 @@ class Recorder(internals.DispatchMode):
                 if known.whole != view:
                     known.fix("another view of it")
             elif axis is not None and self.external[view.buffer] is tensor:
-                self._add_varying(view, axis)
+                self._add_varying(view, axis).grows = tensor.dtype == torch.bool
 
     def append(self, added: Tensor, whole: Tensor) -> Varying:
         """Notes that `added` goes to the last positions of a cache's `whole`."""
@@ -101,7 +106,10 @@ class Recorder(internals.DispatchMode):
         self._add(Node(APPEND, (source, target), (), (source,), changed=(target,)))
         for varying in self._derived.get(source.buffer, ()):
             varying.fix("a copy into a cache")
-        return self._add_varying(target, 2)
+        added_to = self._add_varying(target, 2)
+        for varying in self.varying.values():  # a mask of floats is known by its length
+            varying.grows |= varying.length == added_to.length
+        return added_to
 
     def _add_varying(self, view: View, axis: int) -> Varying:
         varying = self.varying[view.buffer] = Varying(view, axis)
@@ -148,6 +156,7 @@ class Recorder(internals.DispatchMode):
 
     def on_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, tensors, given = name_of(function), [], []  # type: ignore[var-annotated]
+        original = args, tuple(kwargs.items())
         whole = name != "__getitem__" or lengths.keeps_all(args[1])
         args = _collect(args, tensors, given)
         kwargs = {key: _collect(value, tensors, given) for key, value in kwargs.items()}
@@ -172,18 +181,46 @@ class Recorder(internals.DispatchMode):
             return function(*args, **kwargs)
 
         sources = self._sources_of(tensors)
-        if name in ("shape", "size") and len(sources) == 1:
-            shape = lengths.shape_of(self.view_of(args[0]), *sources)
+        if not sources and not given:
+            return self._call(name, function, args, kwargs)[0]
+        if name in ("shape", "size"):
+            shape = self._read_shape(args[0], sources)
             return shape[dims[0]] if (dims := (*args[1:], *kwargs.values())) else shape
+        arguments, first = map_leaves(original, self._seen), len(self.nodes)
         result, is_step = self._call(name, function, args, kwargs)
+        self.log.append(
+            Logged(
+                function, arguments, map_leaves(result, self._seen), range(first, len(self.nodes))
+            )
+        )
         rearranges = name in _REARRANGEMENTS or (name == "__getitem__" and whole)
         if rearranges and sources:
             for varying in given:
                 varying.equals.update(sources)
         elif not is_step and not (name in _CONVERSIONS and result is args[0]):
             for varying in (*sources, *given):
-                varying.fix(name)
+                varying.use(name)
+            if given and isinstance(result, Tensor):
+                self._derived.setdefault(self.view_of(result).buffer, set()).update(given)
         return result
+
+    def _read_shape(self, tensor: Tensor, sources: set[Varying]) -> Any:
+        first, *others = sorted(sources, key=lambda varying: varying.whole.buffer)
+        for other in others:
+            if other.length == first.length:
+                other.equals.add(first)
+            else:
+                other.fix("a shape that depends on two lengths")
+        shape = lengths.shape_of(self.view_of(tensor), first)
+        self.log.append(Logged(None, self._seen(tensor), map_leaves(shape, self._seen), range(0)))
+        return shape
+
+    def _seen(self, value: Any) -> Any:
+        if type(value) is slice:
+            return slice(*map(self._seen, (value.start, value.stop, value.step)))
+        if isinstance(value, Tensor):
+            return Seen(self._serials.setdefault(value, next(self._serial)), self.view_of(value))
+        return value.varying if type(value) is Length else value
 
     def _sources_of(self, tensors: Iterable[Tensor]) -> set[Varying]:
         known = [self._buffers.get(tensor.untyped_storage()) for tensor in tensors]
@@ -216,7 +253,9 @@ class Recorder(internals.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, kind = kwargs or {}, _kind_of(op)
-        if self.abandoned is not None or kind in ("view", "literal"):
+        if kind == "reshaping" and any(args[0] is t for t in self.external.values()):
+            self.single_use = "changes the shape of a tensor that it was given"
+        if self.abandoned is not None or kind in ("view", "reshaping", "literal"):
             return op(*args, **kwargs)
         if kind == "composite":
             with self:
@@ -294,13 +333,15 @@ def _collect(value: Any, tensors: list[Tensor], given: list[Varying]) -> Any:
 
 @functools.cache
 def _kind_of(op: Any) -> str:
-    """One of four words, or else why it cannot be recorded."""
+    """One of five words, or else why it cannot be recorded."""
     if op.namespace != "aten":
         return "operation" if op in _OUR_OPERATORS else f"calls {op}"
     if internals.is_composite(op):
         return "composite"
-    if op.is_view or op.overloadpacket in _UNMARKED_VIEWS or torch.Tag.inplace_view in op.tags:
+    if op.is_view or op.overloadpacket in _UNMARKED_VIEWS:
         return "view"
+    if torch.Tag.inplace_view in op.tags:
+        return "reshaping"
     if op.overloadpacket in _LITERALS:
         return "literal"
     # The fused attention of torch is marked as random, whatever its dropout.
@@ -321,6 +362,11 @@ def _cached_layouts(op: Any, arguments: Any, *_: Any) -> Any:
     kwargs = dict(named)
     if str(kwargs.get("device") or "cpu") != "cpu" or kwargs.get("dropout_p"):
         raise _Unrecordable(f"calls {op} for another device, or with dropout")
+    if (
+        op.overloadpacket is aten._grouped_mm
+    ):  # whose meta kernel takes bf16 alone, unlike the CPU's
+        shape = op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).shape
+        return [(args[0].dtype, shape, torch.empty(shape, device="meta").stride())]
     if any(argument.name == "device" for argument in op._schema.arguments):
         kwargs["device"] = "meta"
     return [(t.dtype, t.shape, t.stride()) for t in reference.tensors_in(op(*args, **kwargs))]

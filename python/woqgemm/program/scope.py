@@ -6,9 +6,10 @@ takes one native call, whatever the model's code does.
 """
 
 import contextlib
+import math
 import sys
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from woqgemm.program import attention, internals, masks, native
 from woqgemm.program.guards import Guards
-from woqgemm.program.lowering import Executable
+from woqgemm.program.lowering import Executable, LastToken, lower
 from woqgemm.program.recorder import CONSTANT_FACTS, WHOLE_VIEWS, Recorder, name_of
 
 _READS_NO_VALUE = CONSTANT_FACTS | WHOLE_VIEWS | {"shape", "size", "stride", "numel"}
@@ -34,7 +35,9 @@ def current() -> "Scope | None":
 class Call:
     executable: Executable
     arguments: list[int]
-    held: Any  # keeps the memory alive that the arguments point to
+    held: Any  # keeps the memory alive that the arguments point to, but no tensor of it
+    outputs: dict[int, torch.UntypedStorage] = field(default_factory=dict)  # by buffer
+    tokens: int | None = None  # of a prompt
 
 
 class _Unwatched:
@@ -69,9 +72,12 @@ class Scope(TorchFunctionMode):
         """A context for our own code, which a recording's profile hook need not see."""
         return contextlib.nullcontext() if self.recorder is None else _Unwatched()
 
-    def is_undisturbed(self) -> bool:
-        """Whether the model's code has not turned gradients, autocast or a mode on meanwhile."""
-        return not (torch.is_grad_enabled() or internals.is_observed(own_function_modes=1))
+    def is_undisturbed(self, own_modes: int = 1) -> bool:
+        """Whether the model's code has not turned gradients, autocast or a mode on meanwhile.
+
+        While this mode handles a call, torch has taken it off the stack.
+        """
+        return not (torch.is_grad_enabled() or internals.is_observed(own_modes))
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -92,7 +98,7 @@ class Scope(TorchFunctionMode):
         if self.queue:
             self.verified.clear()
             self.flush()
-        if function is torch.nn.functional.scaled_dot_product_attention:
+        if function is torch.nn.functional.scaled_dot_product_attention and self.is_undisturbed(0):
             return self._attend(function, args, kwargs)
         if (
             name in masks.OPERATIONS
@@ -107,12 +113,12 @@ class Scope(TorchFunctionMode):
     def _record(self, recorder: Recorder, function: Any, args: Any, kwargs: Any) -> Any:
         if recorder.abandoned and function is torch.nn.functional.scaled_dot_product_attention:
             with internals.without_dispatch_modes():
-                return self._attend(function, args, kwargs)
+                if self.is_undisturbed(0):
+                    return self._attend(function, args, kwargs)
         return recorder.on_function(function, args, kwargs)
 
     def _attend(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        plain = not (torch.is_grad_enabled() or internals.is_observed(own_function_modes=0))
-        if plain and (found := attention.fused(*args, **kwargs)):
+        if found := attention.fused(*args, **kwargs):
             self.attend(*found[1])
             return found[0]
         self.masks.write((args, tuple(kwargs.values())))
@@ -122,8 +128,10 @@ class Scope(TorchFunctionMode):
         mask, ranges = self.masks.compact(mask)
         native.attend._op(q, k, v, mask, *rest, ranges)
 
-    def describe(self, tensor: Tensor) -> tuple[int, ...]:
+    def describe(self, tensor: Tensor, executable: Executable) -> tuple[int, ...]:
         """A program's arguments for an operand of attention."""
+        if executable.has_deferred and self.masks.unwritten:
+            self.masks.write(tensor)
         tensor, ranges = self.masks.compact(tensor)
         return (
             tensor.data_ptr(),
@@ -143,6 +151,8 @@ class Scope(TorchFunctionMode):
         """Runs the queue, but for its last `keeping` calls."""
         count = len(self.queue) - keeping
         if count > 0:
+            if not keeping and self.queue[-1].tokens:
+                _skip_unread_tokens(self.queue)
             calls, self.queue = self.queue[:count], self.queue[count:]
             self.run(calls)
 
@@ -154,7 +164,7 @@ class Scope(TorchFunctionMode):
                 self._workspace = torch.empty(needed, dtype=torch.uint8, device="cpu")
             workspace, words = self._workspace.data_ptr(), []  # type: ignore[var-annotated]
             for call in calls:
-                call.arguments[0] = workspace
+                call.arguments[0], values = workspace, {}  # type: ignore[var-annotated]
                 for segment in call.executable.segments:
                     if isinstance(segment, native.Program):
                         words += (segment.number, len(call.arguments), *call.arguments)
@@ -162,12 +172,33 @@ class Scope(TorchFunctionMode):
                     if words:
                         native.run(words)
                         words = []
-                    call.executable.call_torch(segment, call.arguments)
+                    call.executable.call_torch(segment, call.arguments, values, self._attend)
             if words:
                 native.run(words)
 
 
 _settle_between_graphs = torch.compiler.disable(Scope.settle)
+
+
+def _skip_unread_tokens(calls: list[Call]) -> None:
+    """`generate` asks only for the last token's logits. If the model's code has let go of the final
+    hidden states, then the last layer needs no more of the other tokens than their keys and values.
+    """
+    for i in reversed(range(len(calls))):
+        call, wanted = calls[i], []
+        for buffer, storage in call.outputs.items():
+            start, size = storage.data_ptr(), storage.nbytes()
+            reads = [
+                address + later.executable.first_read[own]
+                for later in calls[i + 1 :]
+                for own, slot in later.executable.slots.items()
+                if start <= (address := later.arguments[slot]) < start + size
+            ]
+            if call.tokens and size % call.tokens == 0 and internals.is_only_holder(storage):
+                token = size // call.tokens
+                wanted += [(buffer, token)] * (min(reads, default=math.inf) >= start + size - token)
+        if wanted and call.tokens:
+            call.executable = lower(call.executable.graph, LastToken(call.tokens, (*wanted,)))
 
 
 def _is_view(name: str, args: Any, kwargs: dict[str, Any]) -> bool:

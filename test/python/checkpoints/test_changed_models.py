@@ -19,6 +19,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama as llama
 
+import woqgemm
+
 SETTINGS = types.SimpleNamespace(factor=1.0)
 FACTORS = [1.0]
 FACTOR = contextvars.ContextVar("factor", default=1.0)
@@ -225,6 +227,8 @@ def test_attention_that_depends_on_the_caches_length(name, monkeypatch):
     fast, plain = twins()
     for tokens in (TOKENS[:1, :7], TOKENS[:1, :2]):
         assert_generate_alike(fast, plain, input_ids=tokens, max_new_tokens=10)
+    if name == "mean":  # torch makes these calls again, between the native steps
+        assert "because its shapes change with the cache's length" in woqgemm.explain(fast)
 
 
 @torch.no_grad()

@@ -15,7 +15,7 @@ from woqgemm.hf.accelerate import restore, runner_of
 from woqgemm.program.lowering import Executable
 
 # Between them: sliding and shared keys, recurrent and convolution layers, sinks, latent attention.
-ALWAYS = ("gemma3_text", "gemma4_text", "qwen3_5_text", "lfm2", "gpt_oss", "phi3")
+ALWAYS = ("gemma3_text", "gemma4_text", "qwen3_5_text", "lfm2", "gpt_oss", "deepseek_v3")
 PROMPT = torch.randint(3, 60, (2, 5), generator=torch.Generator().manual_seed(0))
 NEW_TOKENS = 2 * small_configs.WINDOW + 2
 

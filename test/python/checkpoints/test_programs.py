@@ -14,7 +14,7 @@ import transformers
 import woqgemm
 from woqgemm.hf import layers
 from woqgemm.hf.accelerate import restore
-from woqgemm.program import masks, native
+from woqgemm.program import masks, native, scope
 
 TOKENS = torch.randint(3, 96, (2, 30), generator=torch.Generator().manual_seed(1))
 PADDED = {
@@ -87,8 +87,9 @@ def test_a_token_is_one_region_and_gives_the_models_own_logits(kind, prompts_as_
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "gpt_oss"])
 def test_the_call_that_is_recorded_has_the_bits_of_later_ones(kind, prompts_as_programs):
     fast, _ = twins(kind, intermediate_size=160)
-    first, second = (generate(fast, input_ids=TOKENS).logits for _ in "12")
-    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    for tokens in (TOKENS[:1], TOKENS):
+        first, second = (generate(fast, input_ids=tokens).logits for _ in "12")
+        torch.testing.assert_close(first, second, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -240,6 +241,36 @@ def test_16_bit_logits_round_where_the_models_own_do(dtype):
             m(TOKENS[:, :16]).logits for m in (fast, plain, copy.deepcopy(plain).float())
         )
     assert (ours - theirs).norm() < (theirs - exact).norm()
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_only_the_last_token_finishes_the_last_layer_unless_more_is_read(
+    kind, prompts_as_programs, monkeypatch
+):
+    fast, plain = twins(kind)
+    texts, run = [], scope.Scope.run
+
+    def noting(self, calls):
+        texts[:] = [call.executable.segments[0].text for call in calls]
+        run(self, calls)
+
+    def rows():
+        lines = [line.split() for line in texts[0].split("\n")]
+        return [
+            int(words[words.index("at") + 5])
+            for words in lines
+            if words[0] in ("product", "experts")
+        ]
+
+    monkeypatch.setattr(scope.Scope, "run", noting)
+    assert_generate_alike(fast, plain, input_ids=TOKENS[:1], max_new_tokens=1)
+    assert rows()[0] == 30 and set(rows()[1:]) == {1}
+    states = []
+    for model in (fast, plain):
+        model.model.register_forward_hook(lambda _, __, output: states.append(output[0]))
+        generate(model, input_ids=TOKENS[:1], max_new_tokens=1)
+    assert set(rows()) == {30}
+    torch.testing.assert_close(*states, atol=3e-5, rtol=0)
 
 
 def test_hidden_states_and_attentions_are_those_of_the_model():
