@@ -32,17 +32,6 @@ BasicMatrix<Void> rows_of(BasicMatrix<Void> matrix, int64_t begin, int64_t end) 
   return matrix;
 }
 
-// Asked only for routed experts, so that a call's cost does not grow with their count.
-WeightView weight_of(const Experts& experts, int64_t expert, Projection projection) {
-  const int64_t start = load_integer(experts.extents, expert, int64_t{2} * projection);
-  const int64_t size = load_integer(experts.extents, expert, int64_t{2} * projection + 1);
-  if (start < 0 || size < 0 || size > experts.packed.cols - start) {
-    refuse("extents gives expert ", expert, " ", size, " bytes from byte ", start, "; packed has ",
-           experts.packed.cols);
-  }
-  return {address_of(experts.packed, 0, start), static_cast<size_t>(size)};
-}
-
 // A routed expert, and its rows among the (token, slot) pairs once those are sorted by expert.
 struct Group {
   int64_t expert;
@@ -248,6 +237,17 @@ void check(const ConstMatrix& x, const Routing& routing, const Experts& experts,
 }
 
 }  // namespace
+
+// Asked only for routed experts, so that a call's cost does not grow with their count.
+WeightView weight_of(const Experts& experts, int64_t expert, Projection projection) {
+  const int64_t start = load_integer(experts.extents, expert, int64_t{2} * projection);
+  const int64_t size = load_integer(experts.extents, expert, int64_t{2} * projection + 1);
+  if (start < 0 || size < 0 || size > experts.packed.cols - start) {
+    refuse("extents gives expert ", expert, " ", size, " bytes from byte ", start, "; packed has ",
+           experts.packed.cols);
+  }
+  return {address_of(experts.packed, 0, start), static_cast<size_t>(size)};
+}
 
 program::Gate gate_named(std::string_view name, float alpha, float limit) {
   if (name == "silu") return {1, INFINITY, 0};

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "program/stages.h"
+#include "weight/view.h"
 
 namespace woq {
 
@@ -23,6 +24,8 @@ struct Experts {
 
   int64_t count() const { return extents.rows; }
 };
+
+WeightView weight_of(const Experts& experts, int64_t expert, Projection projection);
 
 // "silu", "gelu_tanh", or gpt-oss's "clamped_swiglu", which alone reads alpha and limit.
 program::Gate gate_named(std::string_view name, float alpha, float limit);

@@ -71,7 +71,8 @@ struct Ahead {
   X(copy)                                                                                     \
   X(add)                                                                                      \
   X(subtract)                                                                                 \
-  X(multiply) X(divide) X(multiply_add)                             /* a * b + c */           \
+  X(multiply)                                                                                 \
+  X(divide) X(multiply_add)                                         /* a * b + c */           \
       X(maximum) X(minimum) X(less) X(less_equal) X(equal) X(where) /* a ? b : c */           \
       X(exp) X(log) X(log1p) X(sqrt) X(rsqrt) X(sigmoid) X(silu) X(tanh) X(gelu) X(gelu_tanh) \
           X(sum) /* of a, or of a * b */ X(largest) X(add_integers)

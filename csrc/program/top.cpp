@@ -8,7 +8,6 @@
 #include "base/parallel.h"
 #include "base/refuse.h"
 #include "plan/schedule.h"
-#include "program/load.h"
 #include "weight/elements.h"
 
 namespace woq::program {
@@ -36,8 +35,7 @@ void bring_forward(Entry* entries, int64_t size, int64_t wanted, bool sorted) {
 void select_top(const ConstMatrix& x, bool sorted, const Matrix& values, const Matrix& columns,
                 int threads) {
   if (values.cols > x.cols) refuse("a row of ", x.cols, " has no top ", values.cols);
-  constexpr int64_t kOperationsPerValue = 64;  // its comparisons are branches that miss
-  const int used = Load{x.rows, x.rows * x.cols * kOperationsPerValue}.threads(threads);
+  const int used = top_load(x.rows, x.cols).threads(threads);
   std::vector<Entry> all(used * x.cols);
   run_team(used, threads, [&](Teammate self) {
     Entry* const entries = &all[self.index * x.cols];

@@ -4,7 +4,14 @@
 
 #include <woq/types.h>
 
+#include "program/load.h"
+
 namespace woq::program {
+
+inline Load top_load(int64_t rows, int64_t cols) {
+  constexpr int64_t kOperationsPerValue = 64;  // its comparisons are branches that miss
+  return {rows, rows * cols * kOperationsPerValue};
+}
 
 // `values` has x's type and `columns` is int64; both have a column for each value that is wanted.
 // NaN is the largest.

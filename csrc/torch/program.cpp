@@ -5,7 +5,8 @@
 
 #include "arguments.h"
 #include "base/refuse.h"
-#include "program/executor.h"
+#include "described_machine.h"
+#include "program/critical_path.h"
 
 namespace woq::ops {
 namespace {
@@ -51,11 +52,25 @@ void run_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results
   values[0] = torch::stable::detail::from(result);
 }
 
+// Gives the kind, the threads and the cycles of each step.
+void model_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
+  Stack stack(values);
+  auto calls = stack.take<Tensor>();
+  const Machine machine = described_machine(stack.take<std::string>());
+  std::vector<double> result;
+  for (const auto& [kind, threads, cycles] :
+       program::model_steps(read_calls(calls), machine, machine.cpus - machine.smt_siblings)) {
+    result.insert(result.end(), {static_cast<double>(kind), static_cast<double>(threads), cycles});
+  }
+  values[0] = torch::stable::detail::from(result);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(woqgemm, CompositeExplicitAutograd, m) {
   m.impl("_load_program", noting_refusals<load_kernel>);
   m.impl("_drop_program", drop_kernel);
+  m.impl("_model_programs", noting_refusals<model_kernel>);
   m.impl("_run_programs", noting_refusals<run_kernel>);
 }
 

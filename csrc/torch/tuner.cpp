@@ -8,6 +8,7 @@
 #include "base/names.h"
 #include "base/refuse.h"
 #include "base/rounding.h"
+#include "described_machine.h"
 #include "host/host.h"
 #include "host/tuning_file.h"
 #include "plan/explain.h"
@@ -220,6 +221,8 @@ void run_plan_kernel(StableIValue* values, uint64_t /*arguments*/, uint64_t /*re
 }
 
 }  // namespace
+
+Machine described_machine(const std::string& json) { return read_machine(Json::parse(json)); }
 
 STABLE_TORCH_LIBRARY_IMPL(woqgemm, CompositeExplicitAutograd, m) {
   m.impl("_ask_planner", noting_refusals<ask_planner_kernel>);

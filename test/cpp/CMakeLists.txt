@@ -44,8 +44,8 @@ target_compile_definitions(woq_test_suites PRIVATE
   WOQ_GOLDEN_DIR="${CMAKE_CURRENT_SOURCE_DIR}/golden")
 target_link_libraries(woq_test_suites PUBLIC woq_test_headers GTest::gtest_main OpenMP::OpenMP_CXX)
 
-add_executable(woq_tests)
-target_link_libraries(woq_tests PRIVATE woq_test_suites woq_test_support woq_core)
+add_executable(woq_tests program_test.cpp)
+target_link_libraries(woq_tests PRIVATE woq_test_suites woq_test_support woq_program woq_core)
 add_test(NAME suites COMMAND woq_tests --gtest_brief=1)
 
 # Debian's CMake package for oneDNN needs OpenCL's headers, which the GEMM does not.

@@ -1,6 +1,7 @@
 """The executor's operators. csrc/program/parse.cpp gives the text of a program."""
 
 import contextlib
+import json
 import weakref
 from array import array
 from collections import Counter
@@ -31,6 +32,7 @@ attend = _define(
 _load = _define("_load_program(str text) -> int")
 _drop = _define("_drop_program(int program) -> ()")
 _run = _define("_run_programs(Tensor calls, bool timed) -> float[]")
+_model = _define("_model_programs(Tensor calls, str machine) -> float[]")
 
 _timers: list[Counter[str]] = []
 
@@ -52,6 +54,15 @@ def run(calls: list[int]) -> None:
     seconds = _run._op(torch.frombuffer(array("q", calls), dtype=torch.int64), bool(_timers))
     for timer in _timers:
         timer.update(dict(zip(STEP_KINDS, seconds, strict=True)), regions=1)
+
+
+def model_steps(calls: list[int], machine: dict[str, Any]) -> list[tuple[str, int, float]]:
+    """The kind, the threads and the modelled cycles of each step, on a described machine."""
+    found = iter(_model(torch.tensor(calls), json.dumps(machine)))
+    return [
+        (STEP_KINDS[int(k)], int(n), cycles)
+        for k, n, cycles in zip(found, found, found, strict=True)
+    ]
 
 
 @contextlib.contextmanager
