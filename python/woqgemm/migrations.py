@@ -75,16 +75,30 @@ def accelerate_once(model: Any, args: Any, kwargs: Any) -> None:
     model.hf_quantizer.attach(model)
 
 
+def _is_not_of_blocks(key: str, tensor: Any, in_features: int) -> bool:
+    shape = tuple(getattr(tensor, "shape", ()))
+    return shape[1:] == (in_features // 2,) if key == "codes" else 0 not in shape
+
+
 def layout_of_untagged_state(
-    metadata: dict[str, Any], tensors: dict[str, Any], layer: dict[str, Any], has_blocks: bool
+    metadata: dict[str, Any],
+    tensors: dict[str, Any],
+    layer: dict[str, Any],
+    has_blocks: bool,
+    in_features: int,
 ) -> dict[str, Any]:
     """The format and group size of a layer's `state_dict` that has no `format` tensor.
 
     They were in its metadata, if anywhere, and are otherwise taken to be the `layer`'s own. The
-    first release held GGUF's blocks as int8 in groups of 32.
+    first release held GGUF's blocks as int8 in groups of 32, and Q4_0 and Q4_1 were long held as
+    int4. Blocks have no other tensor beside them, and are wider than their codes alone.
     """
     if has_blocks and str(getattr(tensors.get("codes"), "dtype", None)) == "torch.int8":
         return {"format": "int8", "group_size": 32}
+    if layer["format"] in ("q8_0", "q4_0", "q4_1") and any(
+        _is_not_of_blocks(key, tensor, in_features) for key, tensor in tensors.items()
+    ):
+        layer = layer | {"format": f"int{layer['format'][1]}"}
     return {name: metadata.get(name, own) for name, own in layer.items()}
 
 

@@ -6,11 +6,16 @@ import torch
 from torch import Tensor
 
 from woqgemm import ops
+from woqgemm.blocks import split_blocks
 from woqgemm.codegen.formats import format_named
 from woqgemm.core.errors import require_type
 from woqgemm.core.names import DEFAULT_GROUP_SIZES
+from woqgemm.core.nibbles import join_nibbles
 
 GroupSize = int | Literal["auto"] | None
+
+# GGUF's types whose codes and scales an integer format holds as they are, in groups of 32.
+AS_INTEGERS = {"q8_0": "int8", "q4_0": "int4", "q4_1": "int4"}
 
 
 def require_weight(weight: object) -> None:
@@ -172,6 +177,23 @@ class PackedWeight:
 
     def __repr__(self) -> str:
         return _describe(self)
+
+
+def as_integers(weight: QuantizedWeight) -> QuantizedWeight:
+    """The same values in int8 or int4, if its format is in `AS_INTEGERS`. Any other is returned."""
+    if weight.format not in AS_INTEGERS:
+        return weight
+    parts = split_blocks(weight.format, weight.codes, weight.in_features)
+    format = AS_INTEGERS[weight.format]
+    return QuantizedWeight(
+        parts.codes if format == "int8" else join_nibbles(parts.codes),
+        parts.scales,
+        format,
+        group_size=weight.group_size,
+        zeros=None if parts.offsets is None else 0,
+        offsets=parts.offsets,
+        in_features=weight.in_features,
+    )
 
 
 def _dequantize(

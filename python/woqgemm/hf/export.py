@@ -23,7 +23,7 @@ from woqgemm.hf.loading import conversions
 from woqgemm.hf.loading.blueprint import Blueprint
 from woqgemm.models import experts, selection
 from woqgemm.models.request import Request
-from woqgemm.weights import PackedWeight, QuantizedWeight, quantize
+from woqgemm.weights import PackedWeight, QuantizedWeight, as_integers, quantize
 
 FORMATS = ("int8", "int4", "mxfp4")
 SHARD_BYTES = 1 << 30  # a shard is in memory until it is written
@@ -147,7 +147,8 @@ def _choose_scheme(entries: list[Entry], request: Request) -> Scheme:
 
 
 def _plain(value: Tensor | QuantizedWeight | PackedWeight) -> Tensor | QuantizedWeight:
-    return value.unpack() if isinstance(value, PackedWeight) else value
+    plain = value.unpack() if isinstance(value, PackedWeight) else value
+    return plain if isinstance(plain, Tensor) else as_integers(plain)
 
 
 def _scheme_of(weight: Tensor | QuantizedWeight) -> Scheme | None:

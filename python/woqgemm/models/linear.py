@@ -17,7 +17,7 @@ from woqgemm.models import undo
 from woqgemm.models.replacement import is_conv1d, original_of
 from woqgemm.models.requantize import requantize
 from woqgemm.models.weight_view import WeightView
-from woqgemm.weights import PackedWeight, QuantizedWeight, require_weight
+from woqgemm.weights import AS_INTEGERS, PackedWeight, QuantizedWeight, as_integers, require_weight
 
 _STATE_KEYS = ("codes", "scales", "zeros", "offsets", "g_idx")
 _WIDENED = {"format": "int8", "group_size": 32}  # what blocks become when all is written to
@@ -146,8 +146,7 @@ class WoqLinear(nn.Linear):
         return self
 
     def _plain_tensors(self) -> dict[str, Tensor]:
-        weight = self.packed_weight.unpack()
-        return {key: t for key in _STATE_KEYS if (t := getattr(weight, key)) is not None}
+        return _tensors_of(self.packed_weight.unpack())
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if isinstance(destination, StateWithViews):
@@ -201,14 +200,19 @@ class WoqLinear(nn.Linear):
         if "format" in given:
             theirs, keys = _read_format(given.pop("format"))
         else:
-            theirs = migrations.layout_of_untagged_state(metadata, given, ours, has_blocks)
-            keys = list(current or _STATE_KEYS[:2])
+            theirs = migrations.layout_of_untagged_state(
+                metadata, given, ours, has_blocks, self.in_features
+            )
+            keys = []
         group_size = self.group_size
-        if has_blocks and theirs in (_WIDENED, _WIDENED | {"group_size": self._stated(32)}):
+        if theirs == ours | {"format": AS_INTEGERS.get(self.format)}:
+            current = current and _tensors_of(as_integers(self.packed_weight.unpack()))
+        elif has_blocks and theirs in (_WIDENED, _WIDENED | {"group_size": self._stated(32)}):
             group_size = 32
         elif theirs != ours:
             name = next(name for name in ours if theirs[name] != ours[name])
             raise ValueError(f"the state has {name}={theirs[name]}; the layer has {ours[name]}")
+        keys = keys or list(current or _STATE_KEYS[:2])
         if given:
             tensors: dict[str, Any] = {key: current[key] for key in keys if key in current} | given
             layout = {"format": theirs["format"], "group_size": group_size}
@@ -226,6 +230,10 @@ class WoqLinear(nn.Linear):
         if writable and packed.format == self.format and packed.data.shape == self.packed.shape:
             packed.data = self.packed.copy_(packed.data)
         self._hold(packed)
+
+
+def _tensors_of(weight: QuantizedWeight) -> dict[str, Tensor]:
+    return {key: t for key in _STATE_KEYS if (t := getattr(weight, key)) is not None}
 
 
 def _read_format(tensor: Tensor) -> tuple[dict[str, Any], list[str]]:

@@ -31,7 +31,7 @@ def unchanged(values: Tensor, old: Tensor, dtype: torch.dtype) -> Tensor:
 
 def requantize(values: Tensor, old: PackedWeight, dtype: torch.dtype) -> PackedWeight:
     """`values` may have more or fewer rows than `old`. If nothing changed, this returns `old`."""
-    is_int8 = old.format == "int8"
+    is_int8 = FORMATS[old.format].code.name == "int8"
     if values.shape[1:] != old.shape[1:] or not values.numel() or not old.out_features:
         return quantize(values, "int8", group_size=old.group_size if is_int8 else 32).pack()
     every = torch.arange(len(values))

@@ -26,14 +26,12 @@ def assert_is_the_model(path, expected):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize(
-    ("kind", "format"), [("Q8_0", "int8"), ("Q4_0", "int4"), ("Q4_1", "int4"), ("MXFP4", "mxfp4")]
-)
-def test_no_bit_is_lost(tmp_path, kind, format, tied):
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_1", "MXFP4"])
+def test_no_bit_is_lost(tmp_path, kind, tied):
     expected = tiny_models.build(tie_word_embeddings=tied)
     gguf_writer.write(tmp_path / "m.gguf", expected, kind)
     model = assert_is_the_model(tmp_path / "m.gguf", expected)
-    assert model.lm_head.format == format
+    assert model.lm_head.format == kind.lower()
     assert (model.model.embed_tokens.linear is model.lm_head) == tied
 
 

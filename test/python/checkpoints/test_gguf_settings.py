@@ -153,6 +153,6 @@ def test_a_type_names_one_file():
 def test_a_folders_model_is_found_beside_its_projector_or_by_its_type(tmp_path):
     write(tmp_path / "m-Q8_0.gguf")
     (tmp_path / "mmproj-F16.gguf").touch()
-    assert woqgemm.from_pretrained(tmp_path).lm_head.format == "int8"
+    assert woqgemm.from_pretrained(tmp_path).lm_head.format == "q8_0"
     gguf_writer.write(tmp_path / "m-Q4_0.gguf", tiny_models.build(), "Q4_0")
-    assert woqgemm.from_pretrained(f"{tmp_path}:Q4_0").lm_head.format == "int4"
+    assert woqgemm.from_pretrained(f"{tmp_path}:Q4_0").lm_head.format == "q4_0"

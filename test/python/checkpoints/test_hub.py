@@ -97,7 +97,7 @@ def test_a_type_names_a_repositorys_file_even_while_the_hub_fails(hub, capsys):
     with pytest.raises(FileNotFoundError, match="of type Q6_K; it has m-Q4_0.gguf, m-Q8_0.gguf"):
         woqgemm.from_pretrained("owner/model:Q6_K")
     hub.status = 0
-    assert woqgemm.from_pretrained("owner/model:Q4_0").lm_head.format == "int4"
+    assert woqgemm.from_pretrained("owner/model:Q4_0").lm_head.format == "q4_0"
     with pytest.raises(OSError, match="did not give owner/model:Q8_0.*no network"):
         woqgemm.from_pretrained("owner/model:Q8_0")
 
@@ -115,6 +115,6 @@ def test_a_tokenizer_comes_from_the_hub_and_then_from_the_cache(hub):
 
 def test_only_the_named_gguf_file_is_fetched(hub):
     gguf_writer.write(hub.folder / "m.gguf", tiny_models.build(), "Q4_0")
-    assert woqgemm.from_pretrained("owner/model/m.gguf").lm_head.format == "int4"
-    assert woqgemm.from_pretrained("owner/model", gguf_file="m.gguf").lm_head.format == "int4"
+    assert woqgemm.from_pretrained("owner/model/m.gguf").lm_head.format == "q4_0"
+    assert woqgemm.from_pretrained("owner/model", gguf_file="m.gguf").lm_head.format == "q4_0"
     assert {name for name, _ in hub.asked} == {"m.gguf"}
