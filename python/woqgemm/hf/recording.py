@@ -181,7 +181,7 @@ class Recording:
         scope.queue += [call] if is_rehearsal else []
 
     def _make_up_inputs(self) -> bool:
-        """Fills the inputs with noise, if the queue is yet to write them all and nothing else is read.
+        """Fills the inputs with noise, if the queue is yet to write them all.
 
         A check of the head can then leave the last layer in the queue. There it is computed for
         the last token alone, in this call as in later ones, and so with the same bits.

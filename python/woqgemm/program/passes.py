@@ -33,35 +33,41 @@ def keep_last_token(
     last, kept = dict(wanted), []
     whole = set(results) - wanted.keys()
     for item in reversed(items):
-        steps = {None if v.buffer in whole else last.get(v.buffer) for v in item.writes}
-        narrowed, by_token = item, []
-        if None not in steps and isinstance(item, Instruction):
-            for split in loops.splits(item.merged(), tokens):
-                if {loops.part_bytes(split.out)} == steps:
-                    by_token = list(split.reads)
-                    narrowed = split.with_views(
-                        v.narrowed(0, tokens - 1, 1) for v in (split.out, *by_token)
-                    )
-        elif None not in steps and isinstance(item, Step) and item.by_row:
-            if all(
-                v.sizes[0] == tokens and loops.part_bytes(v) == last[v.buffer] for v in item.writes
-            ):
-                by_token = [item.words[i] for i in item.by_row]
-                words = [
-                    w.narrowed(0, tokens - 1, 1) if i in item.by_row else w
-                    for i, w in enumerate(item.words)
-                ]
-                narrowed = Step(
-                    item.kind, (*words,), (*[v.narrowed(0, tokens - 1, 1) for v in item.writes],)
-                )
-        for view in (
-            by_token if isinstance(narrowed, Instruction) and narrowed is not item else item.reads
-        ):
-            step = loops.part_bytes(view) if view in by_token else 0
+        is_partial = all(view.buffer in last and view.buffer not in whole for view in item.writes)
+        found = _last_token_of(item, tokens, last) if is_partial else None
+        narrowed, by_token, others = found or (item, (), item.reads)
+        whole.update(view.buffer for view in others)
+        for view in by_token:
+            step = loops.part_bytes(view)
             if not step or last.setdefault(view.buffer, step) != step:
                 whole.add(view.buffer)
         kept.append(narrowed)
     return kept[::-1]
+
+
+def _last_token_of(item: Any, tokens: int, steps: dict[int, int]) -> tuple[Any, Any, Any] | None:
+    """The item for one token; what it reads a token at a time; and what else it reads."""
+
+    def last(view: View) -> View:
+        return view.narrowed(0, tokens - 1, 1)
+
+    def is_by_token(view: View) -> bool:
+        return view.sizes[0] == tokens and loops.part_bytes(view) == steps[view.buffer]
+
+    if isinstance(item, Instruction):
+        for split in loops.splits(item.merged(), tokens):
+            if is_by_token(split.out):
+                return split.with_views(map(last, (split.out, *split.reads))), split.reads, ()
+    elif isinstance(item, Step) and item.by_row and all(map(is_by_token, item.writes)):
+        rows = [item.words[i] for i in item.by_row]
+        words = [last(word) if i in item.by_row else word for i, word in enumerate(item.words)]
+        narrowed = Step(item.kind, (*words,), (*map(last, item.writes),))
+        return (
+            narrowed,
+            [v for v in item.reads if v in rows],
+            [v for v in item.reads if v not in rows],
+        )
+    return None
 
 
 def join_siblings(items: Sequence[Any]) -> list[Any]:
