@@ -1,9 +1,4 @@
-// Dequantizes a B tile, Kc x Nr codes, into an aligned buffer in VNNI order. A row of the buffer
-// has a line for each of the two panels, and each of its words has Arithmetic::kPerLane values of
-// k.
-
-constexpr int kBufferRowBytes = kNrPanels * kLineBytes;
-constexpr int kBufferBytesPerK = kBufferRowBytes / Arithmetic::kPerLane;
+// Dequantizes a B tile, Kc x Nr codes, into an aligned buffer in VNNI order.
 
 // Where a B tile starts. The place after the last is {0, depth}, which in a packed weight is where
 // the next product starts.
@@ -27,19 +22,18 @@ struct BTileCursor {
   int k_end = 0;
 };
 
-template <typename Operands>
-WOQ_INLINE BTileCursor begin_b_tile(const Product& p, Place place, Place after, std::byte* buffer) {
-  constexpr int kBits = Operands::Format::kBits;
+WOQ_INLINE BTileCursor begin_b_tile(const Product& p, int bits, Place place, Place after,
+                                    std::byte* buffer) {
   const int depth = smaller(p.kc, p.depth - place.k);
   if (depth == 0) return {};
   // Where K ends within a step, the rest of the step multiplies by zeros.
   for (int k = depth; (k & (step_depth(block_of(p)) - 1)) != 0; k += kStep) {
     __builtin_memset(buffer + k * kBufferBytesPerK, 0, kStep * kBufferBytesPerK);
   }
-  const int64_t offset = offset_of(p.b, place, kBits);
+  const int64_t offset = offset_of(p.b, place, bits);
   return {p.b.codes + offset,
           buffer,
-          offset_of(p.b, after, kBits) - offset,
+          offset_of(p.b, after, bits) - offset,
           place.panel,
           smaller(kNrPanels, p.panels - place.panel),
           place.k,

@@ -16,6 +16,11 @@ constexpr int kMr = 2 * kTileRows;
 constexpr int kNrPanels = 2;
 constexpr int kValueBytes = sizeof(Value);
 
+// B is in VNNI order. A row of its buffer has a line for each of the two panels, and each word has
+// Arithmetic::kPerLane values of k.
+constexpr int kBufferRowBytes = kNrPanels * kLineBytes;
+constexpr int kBufferBytesPerK = kBufferRowBytes / Arithmetic::kPerLane;
+
 // The k that one multiply takes: a line of A, or less where a block ends sooner.
 WOQ_INLINE int step_depth(int block) { return smaller(block, kLineBytes / kValueBytes); }
 
@@ -71,8 +76,13 @@ WOQ_INLINE void multiply_tiles() {
   }
 }
 
+template <int kTile>
+WOQ_INLINE void load_operands(bool streams, const std::byte* from, int64_t stride) {
+  streams ? stream_tile<kTile>(from, stride) : load_tile<kTile>(from, stride);
+}
+
 // The accumulators of one pass over at most Mr x Nr of C. A tail leaves out the tiles that it does
-// not need. The branches cost nothing beside a multiply's 16 cycles.
+// not need. In the loops for whole passes both fields are constants, which removes the branches.
 struct Accumulators {
   bool two_tiles_high;
   bool two_panels_wide;
@@ -82,6 +92,25 @@ struct Accumulators {
     if (two_tiles_high) zero_tile<kC10>();
     if (two_panels_wide) zero_tile<kC01>();
     if (two_tiles_high && two_panels_wide) zero_tile<kC11>();
+  }
+
+  // The two halves of a step. One of A and B stays in L1, and the other streams past it. Each load
+  // comes just before its first multiply, since tile registers are not renamed.
+  WOQ_INLINE void multiply_first_panel(bool streams_a, const std::byte* a, int64_t lda,
+                                       const std::byte* b) const {
+    load_operands<kB0>(!streams_a, b, kBufferRowBytes);
+    load_operands<kA0>(streams_a, a, lda);
+    multiply_tiles<kC00, kA0, kB0>();
+    if (!two_tiles_high) return;
+    load_operands<kA1>(streams_a, a + kTileRows * lda, lda);
+    multiply_tiles<kC10, kA1, kB0>();
+  }
+
+  WOQ_INLINE void multiply_second_panel(bool streams_a, const std::byte* b) const {
+    if (!two_panels_wide) return;
+    load_operands<kB1>(!streams_a, b + kLineBytes, kBufferRowBytes);
+    multiply_tiles<kC01, kA0, kB1>();
+    if (two_tiles_high) multiply_tiles<kC11, kA1, kB1>();
   }
 
   WOQ_INLINE void load_from(const float* c, int64_t ldc) const {

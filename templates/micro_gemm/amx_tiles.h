@@ -7,16 +7,20 @@
 // Three things overlap: the multiplies by one B tile, the dequantization of the next, and the
 // scaling of the run before. A tile load cannot be forwarded from a store, so the next B tile has a
 // buffer of its own.
-template <typename Operands>
+//
+// Only a pass and the dequantization are compiled for each kind of operands. The loops around them
+// are compiled once.
 class TileLoops {
  public:
-  explicit TileLoops(const Product& product)
-      : p_(product),
-        one_run_(Operands::kScaled || (kValueBytes == 2 && product.b.groups.span_stride == 0)) {}
-
-  void multiply() {
-    p_.order == LoopOrder::kVertical ? multiply_vertically() : multiply_horizontally();
-    if constexpr (!Operands::kScaled) scale_all_rows(p_, pending_);
+  // Operands that are seldom used get no pass of their own for whole tiles.
+  template <typename Operands, bool kCommon>
+  static WOQ_INLINE void multiply(const Product& product) {
+    TileLoops loops(product, Operands::kScaled);
+    loops.bits_ = Operands::Format::kBits;
+    loops.dequantize_ = dequantize_b_tile<Operands>;
+    loops.any_pass_ = &TileLoops::multiply_pass<Operands, false>;
+    loops.whole_pass_ = &TileLoops::multiply_pass<Operands, kCommon>;
+    loops.multiply_all();
   }
 
  private:
@@ -31,6 +35,20 @@ class TileLoops {
     int code_lines = 0;  // of each panel
   };
 
+  using Pass = void (TileLoops::*)(int row, Place tile, const std::byte* b, Lookahead ahead);
+
+  __attribute__((noinline)) TileLoops(const Product& product, bool scaled)
+      : p_(product), one_run_(scaled || (kValueBytes == 2 && product.b.groups.span_stride == 0)) {}
+
+  __attribute__((noinline)) void multiply_all() {
+    p_.order == LoopOrder::kVertical ? multiply_vertically() : multiply_horizontally();
+    scale_all_rows(p_, pending_);
+  }
+
+  WOQ_INLINE Accumulators shape_at(int row, Place tile) const {
+    return {p_.rows - row > kTileRows, p_.panels - tile.panel > 1};
+  }
+
   // B tiles go down K, as the codes lie in memory, through two buffers in L1. Each serves every row
   // block, while A streams past.
   void multiply_vertically() {
@@ -43,9 +61,9 @@ class TileLoops {
     begin_next({0, 0}, after, 0, passes);
     int slot = 0;
     for (Place tile{0, 0}; tile.k < p_.depth; tile = after(tile), slot ^= 1) {
-      dequantize_b_tile<Operands>(p_, next_);
+      dequantize_(p_, next_);
       begin_next(after(tile), after, slot ^ 1, passes);
-      for (int row = 0; row < p_.rows; row += kMr) multiply_pass(row, tile, buffer(slot), {});
+      for (int row = 0; row < p_.rows; row += kMr) (this->*any_pass_)(row, tile, buffer(slot), {});
     }
   }
 
@@ -61,7 +79,7 @@ class TileLoops {
     bool ready = false;
     for (int k = 0, half = 0; k < p_.depth; k += p_.kc, half = tiles - half) {
       const int passes_a_tile = k + p_.kc < p_.depth ? divided_up(p_.rows, kMr) - int{!ready} : 0;
-      dequantize_b_tile<Operands>(p_, next_);
+      dequantize_(p_, next_);
       if (!ready) begin_next({0, k}, after, half, 1);
       int begun = 0;
       int passes_left = 0;
@@ -69,15 +87,17 @@ class TileLoops {
         for (int slot = 0; slot < tiles; ++slot) {
           const Place tile{slot * kNrPanels, k};
           if (row == 0 && !ready) {
-            dequantize_b_tile<Operands>(p_, next_);
+            dequantize_(p_, next_);
             if (slot + 1 < tiles) begin_next(after(tile), after, half + slot + 1, 1);
           } else if (passes_a_tile != 0 && passes_left-- == 0) {
-            dequantize_b_tile<Operands>(p_, next_);
+            dequantize_(p_, next_);
             begin_next({begun * kNrPanels, k + p_.kc}, after, tiles - half + begun, passes_a_tile);
             ++begun;
             passes_left = passes_a_tile - 1;
           }
-          multiply_pass(row, tile, buffer(half + slot), horizontal_lookahead(row, tile));
+          const auto [high, wide] = shape_at(row, tile);
+          const Pass pass = high && wide ? whole_pass_ : any_pass_;
+          (this->*pass)(row, tile, buffer(half + slot), horizontal_lookahead(row, tile));
         }
       }
       ready = passes_a_tile != 0;
@@ -88,7 +108,6 @@ class TileLoops {
   // the fetching of the next row block, and the later passes over the last B tiles that of the next
   // product's first codes.
   Lookahead horizontal_lookahead(int row, Place tile) const {
-    constexpr int kBits = Operands::Format::kBits;
     const int64_t lda = p_.a.lda;
     const int depth = smaller(p_.kc, p_.depth - tile.k);
     Lookahead ahead;
@@ -96,11 +115,11 @@ class TileLoops {
     ahead.a_bytes = row + kMr < p_.rows ? kMr * lda : int64_t{depth} * kValueBytes - row * lda;
     ahead.a_bytes += tile.panel / kNrPanels * lda * ahead.a_rows;
     if (row == 0 || tile.k + depth < p_.depth) return ahead;
-    const int step_lines = divided_up(step_depth(block_of(p_)) * kBits, 32);
+    const int step_lines = divided_up(step_depth(block_of(p_)) * bits_, 32);
     const int lines = divided_up(step_lines, divided_up(p_.rows, kMr) - 1);
     const int fetched = (row / kMr - 1) * depth * lines / step_lines;
     ahead.code_lines = fetched < depth ? lines : 0;
-    ahead.code_bytes = offset_of(p_.b, {tile.panel, tile.k + depth + fetched}, kBits);
+    ahead.code_bytes = offset_of(p_.b, {tile.panel, tile.k + depth + fetched}, bits_);
     return ahead;
   }
 
@@ -116,49 +135,28 @@ class TileLoops {
 
   std::byte* buffer(int slot) const { return p_.buffer + int64_t{slot} * p_.kc * kBufferBytesPerK; }
 
-  // Spreads the dequantization of a tile over `passes` passes, at two places in each step.
+  // Spreads the dequantization of a tile over `passes` passes. The pace is for half a step.
   template <typename After>
   void begin_next(Place tile, After after, int slot, int passes) {
-    next_ = begin_b_tile<Operands>(p_, tile, after(tile), buffer(slot));
+    next_ = begin_b_tile(p_, bits_, tile, after(tile), buffer(slot));
     pace_ = divided_up(kSlice * step_depth(block_of(p_)) / (2 * kStep), passes);
     owed_ = 0;
   }
 
-  WOQ_INLINE void dequantize_what_is_owed() {
-    for (owed_ += pace_; owed_ >= kSlice; owed_ -= kSlice) {
+  template <typename Operands>
+  WOQ_INLINE void dequantize_what_is_owed(int half_steps) {
+    for (owed_ += half_steps * pace_; owed_ >= kSlice; owed_ -= kSlice) {
       if (next_.k < next_.k_end) dequantize_slice<Operands>(p_, next_);
     }
   }
 
-  template <int kTile>
-  static WOQ_INLINE void load_operands(bool streams, const std::byte* from, int64_t stride) {
-    streams ? stream_tile<kTile>(from, stride) : load_tile<kTile>(from, stride);
-  }
-
-  // Each load comes just before its first multiply, since tile registers are not renamed.
-  WOQ_INLINE void multiply_step(Accumulators shape, bool streams_a, const std::byte* a, int64_t lda,
-                                const std::byte* b) {
-    load_operands<kB0>(!streams_a, b, kBufferRowBytes);
-    load_operands<kA0>(streams_a, a, lda);
-    multiply_tiles<kC00, kA0, kB0>();
-    if (shape.two_tiles_high) {
-      load_operands<kA1>(streams_a, a + kTileRows * lda, lda);
-      multiply_tiles<kC10, kA1, kB0>();
-    }
-    dequantize_what_is_owed();
-    if (shape.two_panels_wide) {
-      load_operands<kB1>(!streams_a, b + kLineBytes, kBufferRowBytes);
-      multiply_tiles<kC01, kA0, kB1>();
-      if (shape.two_tiles_high) multiply_tiles<kC11, kA1, kB1>();
-    }
-    dequantize_what_is_owed();
-  }
-
-  // One row block times one dequantized B tile.
+  // One row block times one dequantized B tile. With kWhole, it has 2 x 2 tiles of sums and the
+  // order is horizontal, so no tile instruction waits on a branch.
+  template <typename Operands, bool kWhole>
   __attribute__((noinline)) void multiply_pass(int row, Place tile, const std::byte* b,
                                                Lookahead ahead) {
-    const Accumulators shape{p_.rows - row > kTileRows, p_.panels - tile.panel > 1};
-    const bool streams_a = p_.order == LoopOrder::kVertical;
+    const Accumulators shape = kWhole ? Accumulators{true, true} : shape_at(row, tile);
+    const bool streams_a = !kWhole && p_.order == LoopOrder::kVertical;
     // The only row block goes straight on down K, so its sums need not leave the registers.
     const bool sums_stay = streams_a && p_.rows <= kMr;
     const int block = block_of(p_);
@@ -181,7 +179,10 @@ class TileLoops {
       const int stop = smaller(run_end, k_end);
       WOQ_NO_UNROLL
       for (; k < stop; k += step, b += step * kBufferBytesPerK) {
-        multiply_step(shape, streams_a, a + k * kValueBytes, lda, b);
+        shape.multiply_first_panel(streams_a, a + k * kValueBytes, lda, b);
+        if constexpr (!kWhole) dequantize_what_is_owed<Operands>(1);
+        shape.multiply_second_panel(streams_a, b);
+        dequantize_what_is_owed<Operands>(kWhole ? 2 : 1);
         prefetch(ahead, a + k * kValueBytes);
         if constexpr (!Operands::kScaled) scale_rows(p_, pending_, rows_per_step);
       }
@@ -221,9 +222,13 @@ class TileLoops {
   int pace_ = 0;
   int owed_ = 0;
   const bool one_run_;
+  int bits_ = 0;  // of a code
+  void (*dequantize_)(const Product&, BTileCursor&) = nullptr;
+  Pass any_pass_ = nullptr;
+  Pass whole_pass_ = nullptr;
 };
 
-template <typename Operands>
+template <typename Operands, bool kCommon = true>
 __attribute__((noinline)) void multiply_with(const Product& p) {
-  TileLoops<Operands>(p).multiply();
+  TileLoops::multiply<Operands, kCommon>(p);
 }
