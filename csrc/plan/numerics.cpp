@@ -63,6 +63,13 @@ bool bf16_operands_are_exact(const Problem& problem, bool folded) {
   return on_a_grid && !(format.bits == 8 && problem.has_zeros);  // code - zero may need 9 bits
 }
 
+// Rounding x to bf16 moves it less than rounding it to bytes may. Only in tiles can it also be the
+// faster, where a weight's groups are short.
+bool takes_x_as_bf16(const Problem& problem, const Engine& engine) {
+  if (problem.x_dtype == DType::kBFloat16 || problem.precision == Precision::kBf16) return true;
+  return problem.precision == Precision::kInt8 && !problem.x_is_mxfp4 && engine.uses_tiles();
+}
+
 bool permits(const Problem& problem, const Engine& engine) {
   const Precision precision = problem.precision;
   switch (engine.arithmetic) {
@@ -79,7 +86,7 @@ bool permits(const Problem& problem, const Engine& engine) {
       return !problem.x_is_mxfp4 && precision == Precision::kInt8;
     case Arithmetic::kBf16:
     case Arithmetic::kFoldedBf16:
-      return (problem.x_dtype == DType::kBFloat16 || precision == Precision::kBf16) &&
+      return takes_x_as_bf16(problem, engine) &&
              ((engine.folds() ? may_round_weights(problem) : may_round_values(problem)) ||
               bf16_operands_are_exact(problem, engine.folds()));
     default:

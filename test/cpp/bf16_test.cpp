@@ -136,6 +136,20 @@ TEST_F(Choice, XIsRoundedToBf16OnlyOnRequest) {
   EXPECT_EQ(engine(), "amx_bf16");
 }
 
+TEST_F(Choice, Int8PrecisionTakesBf16TilesWhereBytesWouldBeSlower) {
+  problem_.m = 512;
+  problem_.x_dtype = problem_.y_dtype = DType::kFloat32;
+  problem_.precision = Precision::kInt8;
+  problem_.format = Format::kInt4;
+  problem_.group_size = 128;
+  EXPECT_EQ(engine(), "amx_int8");
+  problem_.group_size = 32;
+  for (const Format format : {Format::kInt4, Format::kQ4_K, Format::kNf4, Format::kFp8}) {
+    problem_.format = format;
+    EXPECT_EQ(engine(), "amx_folded_bf16");
+  }
+}
+
 TEST_F(Choice, TheBf16DotProductServesOnlyWhereItIsFast) {
   machine_.isas &= ~bit_of(Isa::kAmx);
   problem_.precision = Precision::kExact;
