@@ -29,8 +29,8 @@ Schedule::Schedule(const Plan& plan, const Machine& machine, int64_t tiles, int6
       split_(count_split_tiles(plan, tiles, sum_bytes)),
       chunk_(plan.domain_chunk),
       segments_(plan.numerics.segments),
-      seats_(plan.threads),
-      domains_(std::clamp(machine.domains, 1, seats_)),
+      workers_(plan.threads),
+      domains_(std::clamp(machine.domains, 1, workers_)),
       nodes_(std::clamp(machine.nodes, 1, domains_)) {}
 
 int64_t Schedule::tile_of(int64_t whole_task) const {

@@ -1,7 +1,7 @@
 // Which thread starts with which work. The runtime follows it and the simulation replays it.
 //
-// A thread takes a seat. Each seat has a run of whole tiles and a run of segments of the tiles that
-// are split, and each domain has a run of seats. A thread that is done takes over others' tasks.
+// Each thread becomes one of the workers. A worker has a run of whole tiles and a run of segments
+// of the tiles that are split, and a domain has a run of workers. One that is done steals tasks.
 #ifndef WOQ_PLAN_SCHEDULE_H_
 #define WOQ_PLAN_SCHEDULE_H_
 
@@ -51,43 +51,45 @@ class Schedule {
   Schedule() = default;
   Schedule(const Plan& plan, const Machine& machine, int64_t tiles, int64_t sum_bytes);
 
-  int seats() const { return seats_; }
+  int seats() const { return workers_; }
   int domains() const { return domains_; }
   int64_t split_tiles() const { return split_; }
 
-  Span seats_of(int domain) const { return share_of(seats_, domain, domains_); }
-  int domain_of(int seat) const { return static_cast<int>(share_with(seat, seats_, domains_)); }
+  Span workers_of(int domain) const { return share_of(workers_, domain, domains_); }
+  int domain_of(int worker) const {
+    return static_cast<int>(share_with(worker, workers_, domains_));
+  }
   int node_of(int domain) const { return static_cast<int>(share_with(domain, domains_, nodes_)); }
 
-  Span whole_tasks(int seat) const { return share_of(tiles_ - split_, seat, seats_); }
-  Span split_tasks(int seat) const { return share_of(split_ * segments_, seat, seats_); }
+  Span whole_tasks(int worker) const { return share_of(tiles_ - split_, worker, workers_); }
+  Span split_tasks(int worker) const { return share_of(split_ * segments_, worker, workers_); }
 
-  // The split tiles are spread evenly among the others, so that every task stays near its seat.
+  // The split tiles are spread evenly among the others, so that every task stays near its worker.
   int64_t tile_of(int64_t whole_task) const;
   Piece piece_of(int64_t split_task) const;
 
-  // Calls fn with every seat once: this one, the rest of its domain, of its node, and of all.
+  // Calls fn with every worker once: this one, the rest of its domain, of its node, and of all.
   template <typename Fn>
-  void visit_nearest_first(int seat, const Fn& fn) const {
-    Span inner{seat, seat + 1};
+  void visit_nearest_first(int worker, const Fn& fn) const {
+    Span inner{worker, worker + 1};
     const auto widen_to = [&](Span outer) {
-      // Thieves that start after their own seats do not all rob the same one.
+      // Each starts after its own place, so that they do not all steal from one worker.
       const int64_t count = outer.size() - inner.size();
-      int64_t step = count > 1 ? (seat - inner.begin) % count : 0;
+      int64_t step = count > 1 ? (worker - inner.begin) % count : 0;
       for (int64_t i = 0; i < count; ++i, step = step + 1 == count ? 0 : step + 1) {
         const int64_t next = inner.end + step;
         fn(static_cast<int>(next < outer.end ? next : next - outer.size()));
       }
       inner = outer;
     };
-    fn(seat);
+    fn(worker);
     if (domains_ > 1) {
-      const int domain = domain_of(seat);
+      const int domain = domain_of(worker);
       const Span near = share_of(domains_, node_of(domain), nodes_);
-      widen_to(seats_of(domain));
-      widen_to({seats_ * near.begin / domains_, seats_ * near.end / domains_});
+      widen_to(workers_of(domain));
+      widen_to({workers_ * near.begin / domains_, workers_ * near.end / domains_});
     }
-    widen_to({0, seats_});
+    widen_to({0, workers_});
   }
 
  private:
@@ -95,7 +97,7 @@ class Schedule {
   int64_t split_ = 0;
   int64_t chunk_ = 0;
   int segments_ = 0;
-  int seats_ = 1;
+  int workers_ = 1;
   int domains_ = 1;
   int nodes_ = 1;
 };

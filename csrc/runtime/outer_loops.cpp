@@ -57,7 +57,7 @@ class TileWork {
     if (alone_) {
       for (int64_t tile = 0; tile < tiles_.count(); ++tile) whole(tile);
     } else {
-      queue_.drain(seat_of(self), whole, [&](const Schedule::Piece& piece) {
+      queue_.drain(worker_of(self), whole, [&](const Schedule::Piece& piece) {
         const Tile tile = tiles_[piece.tile];
         const int64_t floats = product_.sum_floats();
         float* const sums =
@@ -85,11 +85,11 @@ class TileWork {
     return count_split_tiles(plan, tiles, sum_bytes());
   }
 
-  int seat_of(Teammate self) const {
+  int worker_of(Teammate self) const {
     const int domains = queue_.schedule().domains();
     if (domains == 1) return self.index;
-    return queue_.take_seat(current_domain(host_topology()) % machine_.domains * domains /
-                            machine_.domains);
+    return queue_.claim_worker(current_domain(host_topology()) % machine_.domains * domains /
+                               machine_.domains);
   }
 
   const Setup& setup_;

@@ -61,9 +61,9 @@ kernel::MultiplyStages stages_for(const Job& job, const Problem& problem, const 
     // Every int16 engine converts x alike and sums exactly, so one pair of kernels serves them all.
     Engine avx2 = engine;
     avx2.isa = Isa::kAvx2;
-    if (const kernel::MultiplyStages* lender = built_multiply_stages(avx2, problem.format)) {
-      stages.multiply_nk = lender->multiply_nk;
-      stages.multiply_kn = lender->multiply_kn;
+    if (const kernel::MultiplyStages* shared = built_multiply_stages(avx2, problem.format)) {
+      stages.multiply_nk = shared->multiply_nk;
+      stages.multiply_kn = shared->multiply_kn;
     }
   }
   return stages;

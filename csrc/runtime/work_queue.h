@@ -13,20 +13,20 @@ namespace woq {
 class WorkQueue {
  public:
   WorkQueue(const Plan& plan, int64_t most_split_tiles, ScratchLayout& shared)
-      : seats_at_(shared.add<Seat>(plan.threads)),
+      : workers_at_(shared.add<Worker>(plan.threads)),
         taken_at_(shared.add<Counter>(plan.threads)),
         segments_left_at_(shared.add<Counter>(most_split_tiles)) {}
 
   // One thread deals, while no other uses the queue.
   void deal(const Schedule& schedule, int segments, std::byte* shared) {
     schedule_ = schedule;
-    seats_ = seats_at_.in(shared);
+    workers_ = workers_at_.in(shared);
     taken_ = taken_at_.in(shared);
     segments_left_ = segments_left_at_.in(shared);
-    for (int seat = 0; seat < schedule.seats(); ++seat) {
-      const Span whole = schedule.whole_tasks(seat);
-      const Span split = schedule.split_tasks(seat);
-      new (seats_ + seat) Seat{{{whole.begin}, whole.end}, {{split.begin}, split.end}};
+    for (int worker = 0; worker < schedule.seats(); ++worker) {
+      const Span whole = schedule.whole_tasks(worker);
+      const Span split = schedule.split_tasks(worker);
+      new (workers_ + worker) Worker{{{whole.begin}, whole.end}, {{split.begin}, split.end}};
     }
     for (int domain = 0; domain < schedule.domains(); ++domain) new (taken_ + domain) Counter{{0}};
     for (int64_t slot = 0; slot < schedule.split_tiles(); ++slot) {
@@ -36,26 +36,26 @@ class WorkQueue {
 
   const Schedule& schedule() const { return schedule_; }
 
-  // A free seat in the domain, or else in the next that has one. Threads are not pinned, so each
+  // A free worker in the domain, or else in the next that has one. Threads are not pinned, so each
   // finds the work that belongs where it happens to be.
-  int take_seat(int domain) const {
+  int claim_worker(int domain) const {
     for (;; domain = (domain + 1) % schedule_.domains()) {
-      const Span seats = schedule_.seats_of(domain);
+      const Span workers = schedule_.workers_of(domain);
       const int before = taken_[domain].value.fetch_add(1, std::memory_order_relaxed);
-      if (before < seats.size()) return static_cast<int>(seats.begin) + before;
+      if (before < workers.size()) return static_cast<int>(workers.begin) + before;
     }
   }
 
   // Between them, the threads call whole(tile) or part(piece) once for each task. The small tasks
   // come last, where they fill the gaps.
   template <typename Whole, typename Part>
-  void drain(int seat, const Whole& whole, const Part& part) const {
-    schedule_.visit_nearest_first(seat, [&](int other) {
-      seats_[other].whole.drain([&](int64_t task) { whole(schedule_.tile_of(task)); });
+  void drain(int worker, const Whole& whole, const Part& part) const {
+    schedule_.visit_nearest_first(worker, [&](int other) {
+      workers_[other].whole.drain([&](int64_t task) { whole(schedule_.tile_of(task)); });
     });
     if (schedule_.split_tiles() == 0) return;
-    schedule_.visit_nearest_first(seat, [&](int other) {
-      seats_[other].split.drain([&](int64_t task) { part(schedule_.piece_of(task)); });
+    schedule_.visit_nearest_first(worker, [&](int other) {
+      workers_[other].split.drain([&](int64_t task) { part(schedule_.piece_of(task)); });
     });
   }
 
@@ -78,7 +78,7 @@ class WorkQueue {
     }
   };
 
-  struct alignas(64) Seat {
+  struct alignas(64) Worker {
     Run whole;
     Run split;
   };
@@ -87,11 +87,11 @@ class WorkQueue {
     std::atomic<int32_t> value;
   };
 
-  Slot<Seat> seats_at_;
+  Slot<Worker> workers_at_;
   Slot<Counter> taken_at_;
   Slot<Counter> segments_left_at_;
   Schedule schedule_;
-  Seat* seats_ = nullptr;
+  Worker* workers_ = nullptr;
   Counter* taken_ = nullptr;
   Counter* segments_left_ = nullptr;
 };

@@ -95,12 +95,12 @@ TEST(Schedule, HoldsEachSegmentOfEachTileOnce) {
     const Machine machine = described(128, random.pick({1, 2, 12}), random.pick({1, 2}));
     const Schedule schedule(plan, machine, tiles, sum_bytes);
     std::vector<int> hits(tiles * segments);
-    for (int seat = 0; seat < plan.threads; ++seat) {
-      const Span whole = schedule.whole_tasks(seat);
+    for (int worker = 0; worker < plan.threads; ++worker) {
+      const Span whole = schedule.whole_tasks(worker);
       for (int64_t task = whole.begin; task < whole.end; ++task) {
         for (int s = 0; s < segments; ++s) ++hits.at(schedule.tile_of(task) * segments + s);
       }
-      const Span split = schedule.split_tasks(seat);
+      const Span split = schedule.split_tasks(worker);
       for (int64_t task = split.begin; task < split.end; ++task) {
         const Schedule::Piece piece = schedule.piece_of(task);
         ASSERT_LT(piece.slot, schedule.split_tiles());
@@ -119,19 +119,19 @@ TEST(Schedule, ThievesTryTheirDomainThenTheirNodeThenAll) {
     Plan plan;
     plan.threads = threads;
     const Schedule schedule(plan, described(96, 12, 2), 100, 64);
-    for (int seat = 0; seat < threads; ++seat) {
-      const int home = schedule.domain_of(seat);
-      std::set<int> seats;
+    for (int worker = 0; worker < threads; ++worker) {
+      const int home = schedule.domain_of(worker);
+      std::set<int> workers;
       std::vector<int> distances;
-      schedule.visit_nearest_first(seat, [&](int other) {
+      schedule.visit_nearest_first(worker, [&](int other) {
         const int domain = schedule.domain_of(other);
-        seats.insert(other);
-        distances.push_back((other != seat ? 1 : 0) + (domain != home ? 1 : 0) +
+        workers.insert(other);
+        distances.push_back((other != worker ? 1 : 0) + (domain != home ? 1 : 0) +
                             (schedule.node_of(domain) != schedule.node_of(home) ? 1 : 0));
       });
       ASSERT_EQ(distances.size(), threads);
-      ASSERT_EQ(seats.size(), threads);
-      ASSERT_EQ(*seats.rbegin(), threads - 1);
+      ASSERT_EQ(workers.size(), threads);
+      ASSERT_EQ(*workers.rbegin(), threads - 1);
       ASSERT_TRUE(std::is_sorted(distances.begin(), distances.end()));
     }
   }
