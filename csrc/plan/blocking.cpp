@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/registry.h"
 #include "base/rounding.h"
 
 namespace woq {
@@ -12,6 +13,9 @@ using kernel::kPanel;
 
 // Converted x is read once for each column block, so it should stay in the last cache.
 constexpr int64_t kConvertedBytes = int64_t{8} << 20;
+
+// Memory is idle between two tasks of the streaming kernel, so they should not be much smaller.
+constexpr int64_t kStreamedTaskBytes = 128 << 10;
 
 constexpr int kRowsInOnePass = 4;  // of the tallest few-row tile
 
@@ -55,6 +59,17 @@ int fused_rows_of(const Problem& problem, const Engine& engine, const Target& ta
   return std::max(target.fused_rows, target.fold_rows(engine.value_bytes).asymmetric - 1);
 }
 
+// Each weight must also have scales that the kernel reads: see TileProduct::can_stream.
+bool may_stream(const Problem& problem, const Numerics& numerics, const Target& target) {
+  const FormatInfo& format = info_of(problem.format);
+  return target.streaming && problem.storage == Storage::kPacked && !problem.reordered &&
+         !problem.has_zeros && problem.has_offsets == format.has_block_offsets() &&
+         problem.depth != 0 && problem.depth % kernel::kStreamStep == 0 &&
+         (format.block != nullptr || (numerics.block >= kernel::kStreamStep &&
+                                      (problem.group_size & (problem.group_size - 1)) == 0)) &&
+         built_stream_kernel(*numerics.engine, problem.format) != nullptr;
+}
+
 }  // namespace
 
 Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Machine& machine) {
@@ -82,17 +97,22 @@ Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Ma
   if (problem.m <= plan.fused_rows) {
     plan.m_chunk = plan.mc = static_cast<int32_t>(std::max<int64_t>(problem.m, 1));
     plan.nc = problem.m == 1 && engine.arithmetic != Arithmetic::kFp32
-                  ? std::min(engine.register_nr, target.streams * kPanel)
+                  ? std::min(engine.register_nr, target.panels * kPanel)
                   : engine.register_nr;
     // Several passes take turns on short pieces, so that memory is read at an even pace.
     const bool one_pass = problem.m <= kRowsInOnePass || problem.storage != Storage::kPacked;
     plan.kc = static_cast<int32_t>(one_pass ? numerics.segment : 2 * kMaxBlock);
-    if (problem.storage == Storage::kRows) {
+    plan.streams = may_stream(problem, numerics, target);
+    if (plan.streams) {
+      const int64_t columns = 8 * kStreamedTaskBytes / (problem.depth * bits);
+      plan.nc =
+          static_cast<int32_t>(std::clamp<int64_t>(columns / plan.nc, 1, 256 / plan.nc) * plan.nc);
+    } else if (problem.storage == Storage::kRows) {
       // Each column is a stream of its own, so tiles are narrow unless x's share would dominate.
       plan.nc = reads_in_place(engine, problem.format) && problem.m > 2 ? 4 * kPanel : kPanel;
     } else if (problem.storage == Storage::kColumns) {
-      // A row of the weight is a stream. The tile is as long a run of it as L1 has room to sum,
-      // or as L2 has room to pack.
+      // A row of the weight is a stream. The tile is as long a run of it as L1 can sum, or as L2
+      // can pack.
       const int64_t most = reads_in_place(engine, problem.format)
                                ? machine.l1_bytes / 8
                                : machine.l2_bytes / 2 / numerics.segment;

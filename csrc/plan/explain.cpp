@@ -121,7 +121,8 @@ class Explainer {
         counted(block_for_caches(problem_, plan_.numerics, machine_).fused_rows, "row") + " a tile";
     say("tile",
         fused_ ? counted(plan_.mc, "row") + " x up to " +
-                     counted(std::max(engine_.register_nr, engine_.nr), "column") + ", fused"
+                     counted(std::max(engine_.register_nr, engine_.nr), "column") +
+                     (plan_.streams ? ", fused, streaming" : ", fused")
                : "Mr x Nr = " + std::to_string(engine_.mr) + " x " + std::to_string(engine_.nr),
         engine_.uses_tiles()
             ? "2 x 2 tiles of sums, 2 of x and 2 of weights fill the 8 tile registers"

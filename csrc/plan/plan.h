@@ -66,6 +66,7 @@ struct Plan {
   kernel::LoopOrder order = kernel::LoopOrder::kVertical;
   bool split_k = false;           // the tiles of a last, partial wave are shared out by segment
   bool split_every_tile = false;  // only for benchmarks: it has no bound on its workspace
+  bool streams = false;           // few rows take the streaming kernel, if it serves the weight
   int threads = 1;
   int32_t domain_chunk = 0;  // neighbouring tiles that go to one domain; 0 is its whole share
   bool tuned = false;        // it comes from the tuning table

@@ -18,7 +18,8 @@ struct Target {
   bool measured;  // on such a CPU; the others are derived from their neighbours and from manuals
 
   // Few rows of x.
-  int streams;        // panels that a thread reads side by side: 1, 2 or 4
+  bool streaming;     // packed weights take the kernel of stream_contract.h, where there is one
+  int panels;         // that the other few-row kernel reads side by side: 1, 2 or 4
   int prefetch;       // the most bytes that a stream asks for ahead
   int wide_prefetch;  // the same for codes of 6 bits or more, which wait for memory alone
   int wide_rows;      // codes of 8 bits do so up to here, and the others with one row

@@ -39,6 +39,9 @@ class ConvertedX {
     return {values, values + blocks_at_, lda_};
   }
 
+  // From a row of one segment to the same row of the next.
+  int64_t segment_rows() const { return rows_; }
+
   const Leftovers& leftovers(int64_t row, int segment) const {
     return leftovers_.in(shared_)[index(row, segment)];
   }

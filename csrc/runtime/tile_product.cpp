@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/registry.h"
+
 namespace woq {
 namespace {
 
@@ -9,6 +11,16 @@ using kernel::kPanel;
 using kernel::Product;
 
 constexpr int kOutlierBatch = 64;
+
+// A tuned plan may have left the sizes that the streaming kernel takes, and generated code may have
+// brought a kernel of its own.
+bool streams(const Setup& setup) {
+  const Plan& plan = setup.plan;
+  return plan.streams && plan.mc <= plan.fused_rows &&
+         plan.nc <= kernel::kMostStreamPanels * kPanel &&
+         setup.stages.fused ==
+             built_multiply_stages(*plan.numerics.engine, setup.problem.format)->fused;
+}
 
 }  // namespace
 
@@ -23,6 +35,10 @@ TileProduct::TileProduct(const Setup& setup, const ConvertedX& x, ScratchLayout&
   floats_per_weight_ = round_up(plan.mc, engine.uses_tiles() ? kernel::kTileRows : 1) * ldc_;
   total_ = per_thread.add<float>(sum_floats());
   partial_ = per_thread.add<float>(floats_per_weight_);
+  if (streams(setup)) {
+    stream_ = built_stream_kernel(engine, setup.problem.format);
+    streamed_ = per_thread.add<float>(plan.numerics.segments * floats_per_weight_);
+  }
   bias_ = per_thread.add<float>(plan.nc);
   outliers_ = per_thread.add<kernel::Outlier>(kOutlierBatch + plan.numerics.segment);
   // A fused stage may alternate between two buffers.
@@ -125,26 +141,32 @@ int32_t TileProduct::multiply_in_place(const WeightPiece& piece, Product product
   return product.panels > 0 ? stage(product) : 0;
 }
 
+Product TileProduct::product_of(const Tile& tile, const WeightPiece& piece, bool continues,
+                                float* c, std::byte* scratch) const {
+  const Plan& plan = setup_.plan;
+  const int segment = piece.segment;
+  return {x_.tile(tile.chunk_row, segment),
+          {nullptr, 0, 0, reader_.read_groups(piece, continues, scratch)},
+          {c, ldc_},
+          tile.rows,
+          piece.panels,
+          setup_.segment_depth(segment),
+          plan.numerics.block,
+          plan.kc,
+          plan.order,
+          buffer_.in(scratch),
+          /*next=*/nullptr,
+          /*next_bytes=*/0,
+          /*ahead=*/0};
+}
+
 void TileProduct::multiply_segment(const Tile& tile, const WeightView& weight, int segment,
                                    bool continues, float* c, std::byte* scratch) const {
   const Plan& plan = setup_.plan;
   if (!plan.numerics.engine->uses_tiles()) std::fill_n(c, tile.rows * ldc_, 0.0F);
   const WeightPiece piece{weight, tile.col, static_cast<int32_t>(ceil_div(tile.cols, kPanel)),
                           segment};
-  Product product{x_.tile(tile.chunk_row, segment),
-                  {nullptr, 0, 0, reader_.read_groups(piece, continues, scratch)},
-                  {c, ldc_},
-                  tile.rows,
-                  piece.panels,
-                  setup_.segment_depth(segment),
-                  plan.numerics.block,
-                  plan.kc,
-                  plan.order,
-                  buffer_.in(scratch),
-                  /*next=*/nullptr,
-                  /*next_bytes=*/0,
-                  /*ahead=*/0};
-
+  Product product = product_of(tile, piece, continues, c, scratch);
   const bool fused = tile.rows <= plan.fused_rows || setup_.stages.multiply == nullptr;
   const int32_t done = fused && !weight.is_packed() ? multiply_in_place(piece, product) : 0;
   if (done == 0) {
@@ -194,11 +216,81 @@ void TileProduct::add_outliers(const Tile& tile, const WeightPiece& piece, Produ
   }
 }
 
+bool TileProduct::can_stream(const WeightView& weight) const {
+  const Layout& layout = weight.layout();
+  if (stream_ == nullptr || !weight.is_packed() || layout.has(kOffsets)) return false;
+  // What a block holds for a group beyond K may be anything.
+  if (layout.format().block != nullptr) return weight.k() == layout.depth;
+  if (layout.format().e8m0_scales) return layout.tag.per_group[kScales] != 0;
+  const DType dtype = layout.dtype(kScales);
+  return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+
+void TileProduct::stream(const Tile& tile, const WeightView& weight, float* total,
+                         std::byte* scratch) const {
+  const Numerics& numerics = setup_.plan.numerics;
+  const Layout& layout = weight.layout();
+  float* const sums = numerics.segments == 1 ? total : streamed_.in(scratch);
+  const auto panels = static_cast<int32_t>(ceil_div(tile.cols, kPanel));
+  const bool per_group = layout.tag.per_group[kScales] != 0;
+  uint32_t suspect_panels[kMaxSegments] = {};
+  stream_({x_.tile(tile.chunk_row, 0),
+           numerics.checks_sums ? x_.checks(tile.chunk_row, 0) : nullptr,
+           x_.segment_rows(),
+           weight.panel(tile.col / kPanel),
+           weight.panel(ceil_div(weight.n(), kPanel)),
+           layout.panel_bytes,
+           {layout.parameter_at[kScales], layout.part_at[kBlockOffsets], layout.part_at[kSubScales],
+            layout.part_at[kSubOffsets]},
+           layout.dtype(kScales),
+           per_group ? __builtin_ctzll(layout.tag.group_size) : 31,
+           {sums, ldc_},
+           floats_per_weight_,
+           suspect_panels,
+           tile.rows,
+           panels,
+           static_cast<int32_t>(layout.depth),
+           static_cast<int32_t>(numerics.segment),
+           numerics.block});
+
+  // Outliers and suspects are few. Only they need the parameters in fp32.
+  const float* parts[kMaxSegments];
+  for (int segment = 0; segment < numerics.segments; ++segment) {
+    float* const c = sums + segment * floats_per_weight_;
+    parts[segment] = c;
+    const auto finish = [&](int32_t first, int32_t count) {
+      const WeightPiece piece{weight, tile.col + int64_t{first} * kPanel, count, segment};
+      Product product = product_of(tile, piece, false, c + int64_t{first} * kPanel, scratch);
+      reader_.read_codes(piece, 0, product.depth, scratch, product.b);
+      add_outliers(tile, piece, product, /*gathered=*/true, scratch);
+      check_.mend(tile.row, tile.chunk_row, reader_, piece, product, /*gathered=*/true, scratch);
+    };
+    int32_t outliers = 0;
+    for (int32_t row = 0; row < tile.rows; ++row) {
+      outliers |= x_.leftovers(tile.chunk_row + row, segment).outliers;
+    }
+    if (outliers != 0) finish(0, panels);
+    for (uint32_t left = suspect_panels[segment]; outliers == 0 && left != 0; left &= left - 1) {
+      finish(__builtin_ctz(left), 1);
+    }
+  }
+  if (sums == total) return;
+  for (int64_t at = 0; at < tile.rows * ldc_; at += ldc_) {
+    setup_.data.reduce(parts, nullptr, numerics.segments, int64_t{panels} * kPanel, total + at,
+                       DType::kFloat32);
+    for (int segment = 0; segment < numerics.segments; ++segment) parts[segment] += ldc_;
+  }
+}
+
 void TileProduct::run_whole(const Tile& tile, std::byte* scratch) const {
   const int segments = setup_.plan.numerics.segments;
   float* const partial = partial_.in(scratch);
   for (int w = 0; w < tile.layer->weight_count(); ++w) {
     float* const total = total_.in(scratch) + w * floats_per_weight_;
+    if (can_stream(*tile.layer->weights[w])) {
+      stream(tile, *tile.layer->weights[w], total, scratch);
+      continue;
+    }
     if (segments == 0) std::fill_n(total, tile.rows * ldc_, 0.0F);
     for (int segment = 0; segment < segments; ++segment) {
       const bool first = segment == 0;

@@ -5,6 +5,7 @@
 #include "runtime/converted_x.h"
 #include "runtime/sum_check.h"
 #include "runtime/weight_reader.h"
+#include "stream_contract.h"
 
 namespace woq {
 
@@ -33,6 +34,11 @@ class TileProduct {
   void finish_segments(const Tile& tile, const float* sums, std::byte* scratch) const;
 
  private:
+  bool can_stream(const WeightView& weight) const;
+  void stream(const Tile& tile, const WeightView& weight, float* total, std::byte* scratch) const;
+  // With the parameters of the piece, but not yet its codes.
+  kernel::Product product_of(const Tile& tile, const WeightPiece& piece, bool continues, float* c,
+                             std::byte* scratch) const;
   void multiply_segment(const Tile& tile, const WeightView& weight, int segment, bool continues,
                         float* c, std::byte* scratch) const;
   // Returns how many of the first panels it could take without gathering them.
@@ -50,11 +56,13 @@ class TileProduct {
   const ConvertedX& x_;
   WeightReader reader_;
   SumCheck check_;
+  kernel::StreamKernel stream_ = nullptr;
   int weights_ = 1;
   int64_t ldc_;
   int64_t floats_per_weight_;
   Slot<float> total_;
   Slot<float> partial_;
+  Slot<float> streamed_;  // the sums of each segment
   Slot<float> bias_;
   Slot<kernel::Outlier> outliers_;
   Slot<std::byte> buffer_;

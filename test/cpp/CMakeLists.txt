@@ -38,7 +38,7 @@ find_package(GTest REQUIRED)
 add_library(woq_test_suites OBJECT suite.cpp bf16_test.cpp cases_test.cpp
   errors_test.cpp micro_kernel_test.cpp
   numerics_test.cpp packing_test.cpp planner_test.cpp process_test.cpp quantize_test.cpp
-  topology_test.cpp tuning_test.cpp)
+  stream_test.cpp topology_test.cpp tuning_test.cpp)
 target_compile_options(woq_test_suites PRIVATE -O1)
 target_compile_definitions(woq_test_suites PRIVATE
   WOQ_GOLDEN_DIR="${CMAKE_CURRENT_SOURCE_DIR}/golden")

@@ -6,6 +6,7 @@ from pathlib import Path
 from .engines import ENGINES, ISA_NAMES, ISAS, Isa
 from .formats import FORMATS
 from .render import render, render_engine
+from .streams import render_streams, streamed_formats
 
 
 def library_sources(last_isa: str) -> dict[str, tuple[str, Isa | None]]:
@@ -15,9 +16,11 @@ def library_sources(last_isa: str) -> dict[str, tuple[str, Isa | None]]:
     tables = render(
         "units/tables.h.jinja", formats=FORMATS.values(), isa_names=ISA_NAMES, engines=ENGINES
     )
+    streams = {engine: rows for engine in engines if (rows := streamed_formats(engine))}
+    registry = render("units/registry.cpp.jinja", isas=isas, engines=engines, streams=streams)
     sources: dict[str, tuple[str, Isa | None]] = {
         "tables.h": (tables, None),
-        "registry.cpp": (render("units/registry.cpp.jinja", isas=isas, engines=engines), None),
+        "registry.cpp": (registry, None),
     }
     for isa in isas:
         if isa.name in (isa.data_isa, isa.widen_isa):
@@ -25,6 +28,8 @@ def library_sources(last_isa: str) -> dict[str, tuple[str, Isa | None]]:
     for engine in engines:
         text = render_engine(engine, f"woq::kernel::{engine.name}")
         sources[f"{engine.name}.cpp"] = (text, engine.isa)
+    for engine in streams:
+        sources[f"{engine.name}_stream.cpp"] = (render_streams(engine), engine.isa)
     return sources
 
 

@@ -101,7 +101,8 @@ std::string to_string(const Plan& plan) {
       << " segments=" << plan.numerics.segments << " m_chunk=" << plan.m_chunk << " mc=" << plan.mc
       << " nc=" << plan.nc << " kc=" << plan.kc << " fused_rows=" << plan.fused_rows
       << (plan.order == kernel::LoopOrder::kVertical ? " vertical" : " horizontal")
-      << (plan.split_k ? " split_k" : "") << " threads=" << plan.threads;
+      << (plan.streams ? " streams" : "") << (plan.split_k ? " split_k" : "")
+      << " threads=" << plan.threads;
   return out.str();
 }
 
