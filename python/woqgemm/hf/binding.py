@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from woqgemm.hf.arguments import SCALARS, Arguments
 from woqgemm.hf.cache import APPENDED_STATE, Append, GrowingLayer
-from woqgemm.hf.replay import Given, Replay, layout_but_length, layout_of
+from woqgemm.hf.replay import Given, Output, Replay, layout_but_length, layout_of
 from woqgemm.program.guards import Guards
 from woqgemm.program.lengths import Varying
 from woqgemm.program.lowering import Graph, lower
@@ -165,7 +165,7 @@ class Binding:
         alive.remove(view.buffer)
         known["outputs"].append(value)
         slot = replay.executable.slots.get(view.buffer)
-        replay.outputs.append((slot, view, self._recorder.sizes[view.buffer]))
+        replay.outputs.append(Output.of(view, self._recorder.sizes[view.buffer], slot))
         return Given("outputs", len(replay.outputs) - 1)
 
 

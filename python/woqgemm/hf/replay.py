@@ -1,7 +1,8 @@
 """A recorded call of a layer, and how to make it again with other tensors and another cache."""
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,27 @@ class Given(NamedTuple):
 
     kind: str
     number: int
+
+
+class Output(NamedTuple):
+    """A new tensor that a replay returns."""
+
+    buffer: int
+    slot: int | None  # None if nothing writes to it
+    allocate: Callable[[], Tensor]
+
+    @staticmethod
+    def of(view: View, size: int, slot: int | None) -> "Output":
+        """`size` is the bytes of the buffer, of which `view` may be a part."""
+        dtype, layout = view.dtype, (view.sizes, view.full_strides)
+        if view.offset == 0 and view.numel * dtype.itemsize == size:
+            return Output(view.buffer, slot, partial(torch.empty_strided, *layout, dtype=dtype))
+
+        def allocate() -> Tensor:
+            whole = torch.empty(size, dtype=torch.uint8).view(dtype)
+            return whole.as_strided(*layout, view.offset // dtype.itemsize)
+
+        return Output(view.buffer, slot, allocate)
 
 
 def layout_of(tensor: Tensor) -> tuple[Any, ...]:
@@ -60,7 +82,7 @@ class Replay:
     inputs: list[tuple[int, int]] = field(default_factory=list)  # slot, tensor
     described: list[tuple[int, int]] = field(default_factory=list)
     append_slots: list[tuple[int, ...]] = field(default_factory=list)  # of keys and values
-    outputs: list[tuple[int | None, View, int]] = field(default_factory=list)  # slot, view, bytes
+    outputs: list[Output] = field(default_factory=list)
     # What the layer left in the dicts and lists among its arguments.
     changes: list[tuple[int, Any, Any]] = field(default_factory=list)  # container, key, value
     returns_appended: bool = False
@@ -91,16 +113,14 @@ class Replay:
                 words[slot : slot + DESCRIBED_WORDS] = store.describe(begin, which)
             stores.append(store)
             appended += store.views(begin) if self.returns_appended else ()
-        outputs = [_allocate(view, size) for _, view, size in self.outputs]
-        for (place, view, _), output in zip(self.outputs, outputs, strict=True):
-            if place is not None:
-                words[place] = output.data_ptr() - view.offset
+        outputs, made = [], {}
+        for output in self.outputs:
+            outputs.append(output.allocate())
+            made[output.buffer] = storage = outputs[-1].untyped_storage()
+            if output.slot is not None:
+                words[output.slot] = storage.data_ptr()
         # Storages, since the model's code may give a tensor other data before the queue runs.
         memory = [tensors[n].untyped_storage() for _, n in (*self.inputs, *self.described)]
-        made = {
-            view.buffer: t.untyped_storage()
-            for (_, view, _), t in zip(self.outputs, outputs, strict=True)
-        }
         held = self.held, stores, memory, masks
         scope.queue.append(Call(self.executable, words, held, made, self.tokens))
 
@@ -139,13 +159,6 @@ class Replay:
             if not low <= lengths[place] <= high:
                 return None
         return lengths if all(lengths[a] == lengths[b] for a, b in self.equal) else None
-
-
-def _allocate(view: View, size: int) -> Tensor:
-    if view.offset == 0 and math.prod(view.sizes) * view.dtype.itemsize == size:
-        return torch.empty_strided(view.sizes, view.full_strides, dtype=view.dtype)
-    whole = torch.empty(size, dtype=torch.uint8).view(view.dtype)
-    return whole.as_strided(view.sizes, view.full_strides, view.offset // view.dtype.itemsize)
 
 
 def _fill(template: Any, given: dict[str, list[Any]]) -> Any:

@@ -104,28 +104,21 @@ class Guards:
         )
 
     def identity(self) -> frozenset[Any]:
-        """Equal for two that watch the same things, in the same state."""
-        pairs = zip(self._dicts, self._contents, strict=True)
-        dicts = [
-            (id(d), frozenset(zip(items, map(id, items.values()), strict=True)))
-            for d, (_, items) in pairs
-        ]
-        lists = [
-            (id(s), *map(id, items)) for s, items in zip(self._sequences, self._items, strict=True)
-        ]
-        getters = [
-            (*map(id, g.args), id(v)) for g, v in zip(self._getters, self._values, strict=True)
-        ]
-        rest = (
-            *self._empty,
-            *self._objects,
-            *self._types,
-            *self._functions,
-            *self._codes,
-            *self.tensors,
-        )
+        """Just after `hold`, it is equal for two that watch the same things in the same state."""
+        names = [frozenset(() if whole else items) for whole, items in self._contents]
+        dicts = zip(map(id, self._dicts), self._versions, names, strict=True)
+        lists = zip(self._sequences, self._items, strict=True)
+        getters = zip(self._getters, self._values, strict=True)
+        rest = (*self._empty, *self._objects, *self._types, *self._functions, *self._codes)
         return frozenset(
-            (*dicts, *lists, *getters, *map(id, rest), *self._addresses, *self._layouts)
+            (
+                *dicts,
+                *[(id(sequence), *map(id, items)) for sequence, items in lists],
+                *[(*map(id, getter.args), id(value)) for getter, value in getters],
+                *map(id, (*rest, *self.tensors)),
+                *self._addresses,
+                *self._layouts,
+            )
         )
 
 

@@ -114,7 +114,8 @@ def _compare(actual: Tensor, expected: Tensor, tolerance: float) -> None:
     if actual.numel() == 0:
         return
     width = actual.shape[-1] if actual.dim() else 1
-    ours, theirs = (t.double().reshape(-1, width) for t in (actual, expected))
+    kind = torch.float32 if actual.dtype in native.FLOATS else torch.float64
+    ours, theirs = (t.to(kind).reshape(-1, width) for t in (actual, expected))
     same = (ours == theirs) | (ours.isnan() & theirs.isnan())
     error = (ours - theirs).masked_fill(same, 0).norm(dim=1)
     size = theirs.nan_to_num(0, 0, 0).norm(dim=1)

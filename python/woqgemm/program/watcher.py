@@ -171,16 +171,19 @@ class Watcher:
         if id(namespace) not in self._namespaces:
             self._namespaces[id(namespace)] = self.shared.watch_names(namespace)
         watched = self._namespaces[id(namespace)]
-        for name in names:
-            value = watched.setdefault(name, namespace.get(name, ABSENT))
-            if isinstance(value, types.ModuleType):
-                if id(vars(value)) not in visited:
-                    self._reach_globals(vars(value), names, visited)
-            elif value is not ABSENT:
+        new = names.difference(watched)
+        watched.update(dict.fromkeys(new, ABSENT))
+        for name in namespace.keys() & names:
+            value = namespace[name]
+            if name in new:
+                watched[name] = value
+            if not isinstance(value, types.ModuleType):
                 self._reach(value, self.shared)
+            elif id(vars(value)) not in visited:
+                self._reach_globals(vars(value), names, visited)
 
     def _follow(self, attributes: dict[str, Any], names: Any, guards: Guards) -> None:
-        for name in names.intersection(attributes):
+        for name in attributes.keys() & names:
             self._reach(attributes[name], guards)
 
     def _reach_attributes(self, attributes: dict[str, Any], guards: Guards) -> None:
