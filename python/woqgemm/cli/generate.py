@@ -34,9 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="for sampling (default: 0)")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     _answering.add_draft_argument(parser)
-    parser.add_argument(
-        "--compile", action="store_true", help="compile the layers that have no fused form"
-    )
+    parser.add_argument("--compile", action="store_true", help="load the model with compile=True")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -80,8 +78,6 @@ def _answer(model: Any, tokenizer: Any, args: argparse.Namespace, *, prints: boo
         args.max_new_tokens or model.generation_config.max_new_tokens or _NEW_TOKENS
     )
     request.settings, request.seed = temperature_settings(args.temperature), args.seed
-    if args.compile:  # before the clock starts. A short prompt makes the graphs for any other
-        scheduler.complete(Request(request.prompt[:7], max_tokens=2, seed=0))
     printer = _answering.Printer(request) if prints else None
     with fitting(f"a prompt of {len(request.prompt)} tokens and its answer", SHORTER_TEXT):
         scheduler.complete(request)

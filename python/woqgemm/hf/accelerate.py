@@ -29,12 +29,12 @@ class _Forward(Bound):
     run: LayerRunner
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return bind_forward, (self.module(), self.run.follower)
+        return bind_forward, (self.module(), self.run.follower, self.run.any_shape)
 
 
-def bind_forward(module: nn.Module, follower: bool) -> Any:
+def bind_forward(module: nn.Module, follower: bool, any_shape: bool = False) -> Any:
     """A layer's `forward`. Pickles name this function, and hold nothing that was recorded."""
-    return _Forward(module, "forward", LayerRunner(follower=follower))
+    return _Forward(module, "forward", LayerRunner(follower, any_shape))
 
 
 def runner_of(module: nn.Module) -> LayerRunner | None:
@@ -46,8 +46,14 @@ def accelerate(model: Any) -> None:
     """Changes `model` in place, but not its classes, its modules, its state or its precision."""
     head = model.get_output_embeddings()
     for module, follower in [*_layers_of(model), *[(head, True)] * isinstance(head, WoqLinear)]:
-        if "forward" not in vars(module) or runner_of(module):
-            module.forward = bind_forward(module, follower)
+        if (old := runner_of(module)) or "forward" not in vars(module):
+            module.forward = bind_forward(module, follower, bool(old and old.any_shape))
+
+
+def record_any_shape(model: nn.Module) -> None:
+    """What `compile=True` does."""
+    for runner in filter(None, map(runner_of, model.modules())):
+        runner.any_shape = True
 
 
 def _layers_of(parent: nn.Module) -> Iterator[tuple[nn.Module, bool]]:

@@ -20,8 +20,14 @@ MOST_STEP_TOKENS = 16
 # Each new length of prompt is recorded, which takes milliseconds a layer. Joining its operations
 # saves as much from about this many values in the hidden state.
 LEAST_PROMPT_VALUES = 1 << 18
+# A smaller call without a cache loses more to the scope's Python than native attention saves.
+LEAST_WATCHED_VALUES = 1 << 15
+# With `compile=True`, any other shape is recorded once it has come this often.
+RECURRENCES = 7
 
 _CALL_WITHOUT_HOOKS = nn.Module._call_impl.__code__  # with hooks, a function in it calls `forward`
+
+_SMALL = object()  # a MISS that needs no watching
 
 _MOST_KINDS = 48  # of call that a layer remembers
 _MOST_REPLAYS = 4  # for each kind, which differ in their tensors' layouts or in a length's range
@@ -48,14 +54,15 @@ class _Kind:
     replays: list[Replay] = field(default_factory=list)
     wasted: int = 0  # recordings since one was last replayed
     waiting: int = 0  # calls that go to torch before the next recording
-    reason: str = ""
+    reason: str = "has not had this shape often yet"
 
 
 class LayerRunner:
     """A layer's `forward`. A `follower`, such as the head, joins the layers' programs or none."""
 
-    def __init__(self, *, follower: bool = False) -> None:
+    def __init__(self, follower: bool, any_shape: bool) -> None:
         self.follower = follower
+        self.any_shape = any_shape
         self.last: Executable | str | None = None  # what ran its last call, or why torch did
         self._kinds: dict[Any, Any] = {}  # each a _Kind, the latest last
 
@@ -67,9 +74,13 @@ class LayerRunner:
                 call.verified.clear()
             call.caller = caller
             result = self._run(call, module, args, kwargs)
-            if result is not MISS:
+            if result is not MISS and result is not _SMALL:
                 return result
             call.follows_program = call.caller = None
+            if result is _SMALL and not call.masks.unwritten:
+                call.flush()
+                with internals.without_top_function_mode():
+                    return type(module).forward(module, *args, **kwargs)
         return type(module).forward(module, *args, **kwargs)
 
     def _leave(self, reason: str) -> Any:
@@ -87,12 +98,16 @@ class LayerRunner:
             is_prompt = self._is_prompt(call, shape, bool(given.caches))
             if is_prompt is None and self.follower:
                 return self._leave("follows a layer that is no program")
-            if is_prompt is None:
-                return self._leave("is no step, and too short a prompt to gain from a program")
+            if is_prompt is None and not (self.any_shape and len(shape) > 1 and shape.numel()):
+                self.last = "is no step, and too short a prompt to gain from a program"
+                return MISS if given.caches or shape.numel() >= LEAST_WATCHED_VALUES else _SMALL
             if _active_collector.get():
                 return self._leave("is asked for the outputs of its parts")
             key = shape, given.key, torch.get_default_dtype()
-            kind = self._kinds[key] = self._kinds.pop(key, None) or _Kind()
+            kind = self._kinds.pop(key, None) or _Kind(waiting=RECURRENCES * (is_prompt is None))
+            self._kinds[key] = kind
+            if is_prompt is None:
+                is_prompt = shape.numel() >= LEAST_PROMPT_VALUES
             if len(self._kinds) > _MOST_KINDS:
                 self._kinds.pop(next(iter(self._kinds)), None)
             result = self._replay(kind, call, module, given)

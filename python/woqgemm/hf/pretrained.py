@@ -34,14 +34,15 @@ def from_pretrained(
     `format=None` keeps a quantized checkpoint's own weights, and makes a float one int8. Layers in
     `skip` stay as they are stored. `dtype` is that of the activations and of all that is not
     quantized, and `model_class` a transformers class; both default to the checkpoint's. With a
-    `process_group`, each of its ranks holds one share of the model. `compile` compiles, on their
-    first call, the layers that have no fused form. The options from `group_size` to
+    `process_group`, each of its ranks holds one share of the model. `compile` makes programs for
+    every shape that recurs, and not only for generating. The options from `group_size` to
     `calibration` are those of `quantize_model`, and any other goes to transformers. A saved model
     keeps its own `precision` and `batch_invariant`, unless they are given.
     """
     require_extra()
     from woqgemm.checkpoints import reader
     from woqgemm.checkpoints.source import Source
+    from woqgemm.hf.accelerate import record_any_shape
     from woqgemm.hf.quantizer import Opened, WoqConfig
 
     own = {name: options.pop(name) for name in DEFAULTS if name in options}
@@ -60,6 +61,8 @@ def from_pretrained(
             checkpoint = reader.open_checkpoint(source)
         quantization._opened = Opened(checkpoint, ranks if ranks and ranks.size > 1 else None)
         result = _load(source, checkpoint, model_class, dtype, quantization, options)
+    if compile:
+        record_any_shape(result[0] if options.get("output_loading_info") else result)
     return result
 
 

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import _disable_current_modes as without_dispa
 __all__ = ["DispatchMode", "dict_version", "without_dispatch_modes"]
 
 without_function_modes = torch._C.DisableTorchFunction
+without_top_function_mode = torch.overrides._pop_mode_temporarily
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 

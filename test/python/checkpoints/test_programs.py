@@ -13,8 +13,9 @@ import transformers
 
 import woqgemm
 from woqgemm.hf import layers
-from woqgemm.hf.accelerate import restore
+from woqgemm.hf.accelerate import restore, runner_of
 from woqgemm.program import masks, native, scope
+from woqgemm.program.lowering import Executable
 
 TOKENS = torch.randint(3, 96, (2, 30), generator=torch.Generator().manual_seed(1))
 PADDED = {
@@ -131,9 +132,34 @@ def test_a_rotation_that_changes_with_the_length_is_an_input():
 def test_encoders_attend_natively(kind, monkeypatch):
     fast, plain = twins(kind, eos_token_id=1)
     calls, attend = [], native.attend._op
+    monkeypatch.setattr(layers, "LEAST_WATCHED_VALUES", 0)
     monkeypatch.setattr(native.attend, "_op", lambda *args: calls.append(attend(*args)))
     torch.testing.assert_close(*map(tiny_models.logits, (fast, plain)), atol=3e-5, rtol=0)
     assert len(calls) >= 2 if kind == "bert" else calls
+
+
+@pytest.mark.parametrize("kind", ["bert", "t5"])
+def test_compile_makes_programs_for_shapes_that_recur(kind, tmp_path):
+    tiny_models.build(kind, eos_token_id=1).save_pretrained(tmp_path)
+    plain = woqgemm.from_pretrained(tmp_path, precision="exact")
+    fast = woqgemm.from_pretrained(tmp_path, precision="exact", compile=True)
+    fast = pickle.loads(pickle.dumps(fast))
+    for call in range(layers.RECURRENCES + 3):
+        tokens = torch.randint(3, 50, (2, 20))
+        inputs = {
+            "input_ids": tokens,
+            "attention_mask": torch.arange(20) < torch.tensor([[20], [call + 4]]),
+        }
+        inputs |= {"decoder_input_ids": tokens, "use_cache": False} if kind == "t5" else {}
+        with torch.no_grad():
+            torch.testing.assert_close(fast(**inputs)[0], plain(**inputs)[0], atol=3e-5, rtol=0)
+        assert has_program(fast) == (call >= layers.RECURRENCES)
+    assert not has_program(plain)
+
+
+def has_program(model):
+    runners = filter(None, map(runner_of, model.modules()))
+    return any(isinstance(runner.last, Executable) for runner in runners)
 
 
 def test_whispers_decoder_runs_as_programs():
