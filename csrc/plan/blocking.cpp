@@ -59,18 +59,17 @@ int fused_rows_of(const Problem& problem, const Engine& engine, const Target& ta
   return std::max(target.fused_rows, target.fold_rows(engine.value_bytes).asymmetric - 1);
 }
 
-// Each weight must also have scales that the kernel reads: see TileProduct::can_stream.
+}  // namespace
+
 bool may_stream(const Problem& problem, const Numerics& numerics, const Target& target) {
   const FormatInfo& format = info_of(problem.format);
-  return target.streaming && problem.storage == Storage::kPacked && !problem.reordered &&
+  return target.streamed_rows != 0 && problem.storage == Storage::kPacked && !problem.reordered &&
          !problem.has_zeros && problem.has_offsets == format.has_block_offsets() &&
          problem.depth != 0 && problem.depth % kernel::kStreamStep == 0 &&
          (format.block != nullptr || (numerics.block >= kernel::kStreamStep &&
                                       (problem.group_size & (problem.group_size - 1)) == 0)) &&
          built_stream_kernel(*numerics.engine, problem.format) != nullptr;
 }
-
-}  // namespace
 
 Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Machine& machine) {
   const Engine& engine = *numerics.engine;

@@ -19,6 +19,10 @@ inline constexpr int kRowsInPlace = 16;
 // The plan that is best for one thread.
 Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Machine& machine);
 
+// Whether few rows take the streaming kernel. Each weight must also have scales of a type that it
+// reads: see TileProduct::can_stream.
+bool may_stream(const Problem& problem, const Numerics& numerics, const Target& target);
+
 }  // namespace woq
 
 #endif  // WOQ_PLAN_BLOCKING_H_

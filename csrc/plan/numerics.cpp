@@ -164,6 +164,12 @@ int64_t least_rows(const Engine& engine, const Problem& problem, const Machine& 
   const FoldRows& fold = machine.target.fold_rows(engine.value_bytes);
   int rows = is_asymmetric(problem) ? fold.asymmetric : fold.short_groups;
   if (kernel::span_of(problem.group_size) == 16) rows = std::min(rows, fold.groups_of_16);
+  for (const Engine& other : kEngines) {
+    if (other.isa == engine.isa && other.arithmetic == engine.unfolded() &&
+        may_stream(problem, numerics_for(problem, other), machine.target)) {
+      rows = std::max(rows, machine.target.streamed_rows + 1);
+    }
+  }
   return problem.storage == Storage::kPacked ? rows : std::max(rows, kRowsInPlace + 1);
 }
 

@@ -18,7 +18,7 @@ struct Target {
   bool measured;  // on such a CPU; the others are derived from their neighbours and from manuals
 
   // Few rows of x.
-  bool streaming;     // packed weights take the kernel of stream_contract.h, where there is one
+  int streamed_rows;  // no fold beats the streaming kernel up to here; 0 leaves that kernel unused
   int panels;         // that the other few-row kernel reads side by side: 1, 2 or 4
   int prefetch;       // the most bytes that a stream asks for ahead
   int wide_prefetch;  // the same for codes of 6 bits or more, which wait for memory alone

@@ -152,7 +152,7 @@ __attribute__((noinline)) void stream_segment(const StreamProduct& p, StreamPass
     x += sizeof(XBlock);
   };
   WOQ_NO_UNROLL
-  do {
+  do {  // NOLINT(bugprone-infinite-loop): add_strip advances k
     add_strip(std::integral_constant<int, 0>{});
     if constexpr (Format::kGroup == kStep) add_strip(std::integral_constant<int, 1>{});
   } while (k < k_end);

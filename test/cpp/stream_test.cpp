@@ -2,6 +2,7 @@
 #include <iterator>
 
 #include "base/registry.h"
+#include "plan/planner.h"
 #include "suite.h"
 #include "tables.h"
 
@@ -55,6 +56,29 @@ TEST_P(Streaming, IsRightAndKeepsTheBits) {
       }
     }
   }
+}
+
+TEST(StreamingPlan, ComesBeforeAFoldWhereItServes) {
+  Machine zen;
+  zen.isas = isas_up_to(Isa::kAvx512Vnni);
+  zen.target = target_named("target", "zen5");
+  Problem problem;
+  problem.n = problem.depth = 2048;
+  problem.format = Format::kInt4;
+  problem.group_size = 32;
+  problem.precision = Precision::kBf16;
+  problem.m = zen.target.streamed_rows;
+  if (built_data_stages(Isa::kAvx512Vnni) == nullptr) GTEST_SKIP() << "built without AVX-512";
+  EXPECT_TRUE(make_plan(problem, zen).streams);
+  problem.has_zeros = true;
+  EXPECT_TRUE(make_plan(problem, zen).numerics.engine->folds());
+
+  problem.has_zeros = false;
+  problem.format = Format::kQ6_K;
+  problem.group_size = 16;
+  EXPECT_TRUE(make_plan(problem, zen).streams);
+  ++problem.m;
+  EXPECT_TRUE(make_plan(problem, zen).numerics.engine->folds());
 }
 
 }  // namespace
