@@ -51,7 +51,7 @@ class Schedule {
   Schedule() = default;
   Schedule(const Plan& plan, const Machine& machine, int64_t tiles, int64_t sum_bytes);
 
-  int seats() const { return workers_; }
+  int workers() const { return workers_; }
   int domains() const { return domains_; }
   int64_t split_tiles() const { return split_; }
 

@@ -23,31 +23,31 @@ class Replay {
         schedule_(plan, machine, grid_.count(), grid_.sum_bytes),
         segments_left_(schedule_.split_tiles(), plan.numerics.segments),
         seen_(schedule_.domains() * (grid_.row_blocks + grid_.column_blocks)) {
-    for (int seat = 0; seat < schedule_.seats(); ++seat) {
-      whole_.push_back(schedule_.whole_tasks(seat));
-      split_.push_back(schedule_.split_tasks(seat));
+    for (int worker = 0; worker < schedule_.workers(); ++worker) {
+      whole_.push_back(schedule_.whole_tasks(worker));
+      split_.push_back(schedule_.split_tasks(worker));
     }
   }
 
   Simulation run() {
-    using Event = std::pair<double, int>;  // when a seat is free
+    using Event = std::pair<double, int>;  // when a worker is free
     std::priority_queue<Event, std::vector<Event>, std::greater<>> free;
-    for (int seat = 0; seat < schedule_.seats(); ++seat) free.emplace(0, seat);
+    for (int worker = 0; worker < schedule_.workers(); ++worker) free.emplace(0, worker);
     Simulation result;
     double busy = 0;
     while (!free.empty()) {
-      const auto [now, seat] = free.top();
+      const auto [now, worker] = free.top();
       free.pop();
-      const double slowdown = seat >= machine_.cpus - machine_.slow_cpus ? 2 : 1;
-      if (const double cycles = next_task(seat); cycles > 0) {
-        free.emplace(now + slowdown * cycles, seat);
+      const double slowdown = worker >= machine_.cpus - machine_.slow_cpus ? 2 : 1;
+      if (const double cycles = next_task(worker); cycles > 0) {
+        free.emplace(now + slowdown * cycles, worker);
       } else {
         busy += now;
         result.cycles = now;
       }
     }
     if (busy == 0) return result;
-    result.balance = busy / (schedule_.seats() * result.cycles);
+    result.balance = busy / (schedule_.workers() * result.cycles);
     result.domain_bytes = (weight_bytes_ + x_bytes_) / schedule_.domains();
     result.remote_share = remote_bytes_ / weight_bytes_;
     return result;
@@ -55,34 +55,34 @@ class Replay {
 
  private:
   // The nearest task that is left in the runs, or -1.
-  int64_t take(std::vector<Span>& runs, int seat) const {
-    if (runs[seat].size() > 0) return runs[seat].begin++;
+  int64_t take(std::vector<Span>& runs, int worker) const {
+    if (runs[worker].size() > 0) return runs[worker].begin++;
     int64_t task = -1;
-    schedule_.visit_nearest_first(seat, [&](int other) {
+    schedule_.visit_nearest_first(worker, [&](int other) {
       if (task < 0 && runs[other].size() > 0) task = runs[other].begin++;
     });
     return task;
   }
 
-  // The cycles of the seat's next task, or 0.
-  double next_task(int seat) {
+  // The cycles of the worker's next task, or 0.
+  double next_task(int worker) {
     const int segments = plan_.numerics.segments;
-    if (const int64_t task = take(whole_, seat); task >= 0) {
-      return multiply(seat, schedule_.tile_of(task), {0, segments}, false);
+    if (const int64_t task = take(whole_, worker); task >= 0) {
+      return multiply(worker, schedule_.tile_of(task), {0, segments}, false);
     }
-    const int64_t task = take(split_, seat);
+    const int64_t task = take(split_, worker);
     if (task < 0) return 0;
     const Schedule::Piece piece = schedule_.piece_of(task);
     const bool completes = --segments_left_[piece.slot] == 0;
-    return multiply(seat, piece.tile, {piece.segment, piece.segment + 1}, completes);
+    return multiply(worker, piece.tile, {piece.segment, piece.segment + 1}, completes);
   }
 
-  double multiply(int seat, int64_t tile, Span segments, bool reduces) {
+  double multiply(int worker, int64_t tile, Span segments, bool reduces) {
     const int64_t row_block = tile % grid_.row_blocks;
     const int64_t column_block = tile / grid_.row_blocks;
     const int64_t rows = std::min<int64_t>(plan_.mc, grid_.rows - row_block * plan_.mc);
     const int64_t cols = std::min<int64_t>(plan_.nc, problem_.n - column_block * plan_.nc);
-    const int domain = schedule_.domain_of(seat);
+    const int domain = schedule_.domain_of(worker);
     const bool remote =
         machine_.nodes > 1 &&
         share_with(column_block, grid_.column_blocks, machine_.nodes) != schedule_.node_of(domain);

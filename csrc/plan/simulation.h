@@ -15,7 +15,7 @@ struct Simulation {
   double remote_share = 0;  // of the weights that are read, the part that is on another node
 };
 
-// Of the first chunk of rows. Seats from the last down are on slow CPUs, at half speed.
+// Of the first chunk of rows. Workers from the last down are on slow CPUs, at half speed.
 Simulation simulate(const Problem& problem, const Machine& machine, const Plan& plan);
 
 }  // namespace woq

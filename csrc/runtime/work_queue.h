@@ -23,7 +23,7 @@ class WorkQueue {
     workers_ = workers_at_.in(shared);
     taken_ = taken_at_.in(shared);
     segments_left_ = segments_left_at_.in(shared);
-    for (int worker = 0; worker < schedule.seats(); ++worker) {
+    for (int worker = 0; worker < schedule.workers(); ++worker) {
       const Span whole = schedule.whole_tasks(worker);
       const Span split = schedule.split_tasks(worker);
       new (workers_ + worker) Worker{{{whole.begin}, whole.end}, {{split.begin}, split.end}};

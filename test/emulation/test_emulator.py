@@ -44,7 +44,9 @@ def test_a_crash_is_reported_as_its_signal(results):
     assert results["abort"].status == -signal.SIGABRT
 
 
-@pytest.mark.parametrize(("name", "witness"), [("tiles", "tdpbf16ps"), ("vectors", "vdpbf16ps")])
-def test_instructions_match_scalar_references(results, name, witness):
+@pytest.mark.parametrize(
+    ("name", "instruction"), [("tiles", "tdpbf16ps"), ("vectors", "vdpbf16ps")]
+)
+def test_instructions_match_scalar_references(results, name, instruction):
     assert results[name].status == 0, results[name].output
-    assert witness in results[name].output
+    assert instruction in results[name].output

@@ -55,7 +55,7 @@ def assert_right(model, x, y):
 
 def packed_mlp():
     """A model of WoqLinear layers, and its weights in float64."""
-    model = woqgemm.quantize_model(GatedMlp(nn.Linear).bfloat16(), "int8")
+    model = woqgemm.quantize_model(GatedMlp(nn.Linear).bfloat16(), "int8", precision="auto")
     dense = GatedMlp(nn.Linear).double()
     for name, layer in model.named_children():
         getattr(dense, name).weight.data = layer.packed_weight.dequantize().double()

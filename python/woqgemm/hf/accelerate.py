@@ -45,9 +45,13 @@ def runner_of(module: nn.Module) -> LayerRunner | None:
 def accelerate(model: Any) -> None:
     """Changes `model` in place, but not its classes, its modules, its state or its precision."""
     head = model.get_output_embeddings()
+    old = {module: runner for module in model.modules() if (runner := runner_of(module))}
+    any_shape = any(runner.any_shape for runner in old.values())
+    for module in old:
+        del module.forward
     for module, follower in [*_layers_of(model), *[(head, True)] * isinstance(head, WoqLinear)]:
-        if (old := runner_of(module)) or "forward" not in vars(module):
-            module.forward = bind_forward(module, follower, bool(old and old.any_shape))
+        if "forward" not in vars(module):
+            module.forward = bind_forward(module, follower, any_shape)
 
 
 def record_any_shape(model: nn.Module) -> None:

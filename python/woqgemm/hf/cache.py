@@ -54,7 +54,7 @@ class Store:
         self.entry, self.capacity, self.begin, self.end = entry, capacity, 0, 0
         self.usable = capacity
         self._arrays, self._addresses = [], []
-        self._lent: list[weakref.ref[torch.UntypedStorage]] = []
+        self._viewed: list[weakref.ref[torch.UntypedStorage]] = []
         for size in entry.sizes:
             # Zeros, so that no view of it holds another text's bytes. The system gives them lazily.
             count = entry.batch * entry.heads * capacity * size * entry.dtype.itemsize
@@ -67,8 +67,8 @@ class Store:
         dtype, batch, heads, _ = self.entry
         with internals.without_function_modes():
             wholes = [torch.frombuffer(array, dtype=dtype) for array in self._arrays]
-            self._lent = [lent for lent in self._lent if lent() is not None]
-            self._lent += [weakref.ref(whole.untyped_storage()) for whole in wholes]
+            self._viewed = [ref for ref in self._viewed if ref() is not None]
+            self._viewed += [weakref.ref(whole.untyped_storage()) for whole in wholes]
             return [t.view(batch, heads, self.capacity, -1)[:, :, begin : self.end] for t in wholes]
 
     def describe(self, begin: int, which: int) -> list[int]:
@@ -99,8 +99,8 @@ class Store:
                 return None
         return (begin, begin + tensors[0].shape[2]) if self.begin <= begin < self.end else None
 
-    def is_lent(self) -> bool:
-        return any(lent() is not None for lent in self._lent)
+    def has_views(self) -> bool:
+        return any(ref() is not None for ref in self._viewed)
 
 
 def _refuse_recording(reason: str) -> None:
@@ -134,7 +134,7 @@ def _on_views(name: str) -> Callable[..., None]:
         finally:
             if kept := store.range_of([state["keys"], state["values"]]):
                 state["keys"] = state["values"] = None
-                if kept[1] < store.end and store.is_lent():
+                if kept[1] < store.end and store.has_views():
                     store.usable = kept[1]  # what was given out must not be written over
                 layer._store, (store.begin, store.end) = store, kept
 

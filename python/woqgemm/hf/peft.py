@@ -40,6 +40,8 @@ def _inject_parameters(own: Any, tuner: Any, peft_config: Any, model: Any, **kwa
             stacklevel=2,
         )
         dequantize_model(model, getattr(model, "dtype", None), only=chosen)
+        if quantizer := getattr(model, "hf_quantizer", None):
+            quantizer.attach(model)  # a layer may have no quantized part left
     return own(tuner, peft_config, model, **kwargs)
 
 
