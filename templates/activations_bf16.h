@@ -33,7 +33,7 @@ inline Outlier* take_outliers(float* x, int depth, Outlier* outliers) {
 }
 
 Remainder convert_row(float* x, int32_t depth, const Conversion& how, std::byte* values,
-                      XBlock* blocks, Outlier* outliers) {
+                      XStrip* strips, Outlier* outliers) {
   const Outlier* const end = take_outliers(x, depth, outliers);
   const int32_t* eight =
       how.codes_per_word == 4 ? Arithmetic::kOrderOf8BitCodes : Arithmetic::kOrderOf4BitCodes;
@@ -43,12 +43,12 @@ Remainder convert_row(float* x, int32_t depth, const Conversion& how, std::byte*
 
   for (int k = 0; k < depth;) {
     VF total{};
-    for (const int block_end = smaller(k + how.block, depth); k < block_end; k += kLanes) {
+    for (const int strip_end = smaller(k + how.strip, depth); k < strip_end; k += kLanes) {
       const VI rounded = as<VI>(round_to_bf16(load<VF>(x + k)) << 16);
       total += as<VF>(rounded);
       store_narrowed<int16_t>(values + 2 * k, permute_lanes(rounded, order) >> 16);
     }
-    *blocks++ = {how.unit, 0, 0, sum_lanes(total)};
+    *strips++ = {how.unit, 0, 0, sum_lanes(total)};
   }
   // A tile reads the whole of the last line, and zero in B would not cancel a NaN there.
   if (2 * depth % kLineBytes != 0) store_narrowed<int16_t>(values + 2 * depth, VI{});

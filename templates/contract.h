@@ -18,19 +18,19 @@ inline constexpr int kLineBytes = 64;  // one row of a panel
 inline constexpr int kStep = 16;       // depths are multiples of this; x is padded with zeros
 // 128 products of an int16 and a code less its zero point (at most 383) stay within an int32.
 // Larger operands ask for a smaller x: see MultiplyStages::reach.
-inline constexpr int kMaxBlock = 128;
+inline constexpr int kMaxStrip = 128;
 inline constexpr int kTileRows = 16;  // of an AMX tile register
 
-// A block is a run of k that has one scale in x and one in W. Its products are summed from zero,
-// scaled, and added to C; blocks are taken in order of k. This describes one block of one row.
-struct XBlock {
+// A strip is a run of k that has one scale in x and one in W. Its products are summed from zero,
+// scaled, and added to C; strips are taken in order of k. This describes one strip of one row.
+struct XStrip {
   float scale;    // turns a sum of products into fp32
   int32_t start;  // the accumulator's first value, which cancels MultiplyStages::bias
   int32_t sum;    // of the integer values, for zero points
   float total;    // of the real values, for offsets
 };
 
-// A value of x that its block cannot hold. The block has zero in its place.
+// A value of x that its strip cannot hold. The strip has zero in its place.
 struct Outlier {
   int32_t k;
   float value;
@@ -40,7 +40,7 @@ struct Outlier {
 // Converted x. Within each 8 values, k is in the order in which the format decodes it.
 struct ATile {
   const std::byte* values;
-  const std::byte* blocks;  // XBlocks
+  const std::byte* strips;  // XStrips
   int64_t lda;              // bytes between rows, of both: one set of row addresses serves them
 };
 
@@ -86,8 +86,8 @@ struct Product {
   int32_t rows;
   int32_t panels;
   int32_t depth;
-  int32_t block;  // divides kMaxBlock; the last block may be short
-  int32_t kc;     // a multiple of kMaxBlock
+  int32_t strip;  // divides kMaxStrip; the last strip may be short
+  int32_t kc;     // a multiple of kMaxStrip
   LoopOrder order;
   std::byte* buffer;      // 64-byte aligned, for two tiles of Kc x Nr values; Kc x Nc if horizontal
   const std::byte* next;  // for `multiply`: the codes that are wanted next, to prefetch
@@ -97,12 +97,12 @@ struct Product {
 
 // How a row of x is converted.
 struct Conversion {
-  int32_t block;
+  int32_t strip;
   int32_t codes_per_word;  // selects the order of k
   int32_t bias;            // from MultiplyStages
   float unit;              // from MultiplyStages
   int32_t reach;           // from MultiplyStages
-  // If the values of a block that are within this ratio of its largest stand apart from the rest,
+  // If the values of a strip that are within this ratio of its largest stand apart from the rest,
   // they become outliers.
   // 0 asks for no such guard.
   float guard_ratio;
@@ -172,8 +172,8 @@ struct MultiplyStages {
   int32_t format;
 
   // What the table was specialized to. It may serve no other layer.
-  int32_t block;  // 0: any
-  bool whole_blocks;
+  int32_t strip;  // 0: any
+  bool whole_strips;
   int32_t panel_multiple;  // of each product's panels: narrower tiles were left out
   bool takes_zeros;
   bool takes_offsets;
@@ -186,7 +186,7 @@ struct MultiplyStages {
 
   // Converts `depth` values, which it may overwrite.
   Remainder (*convert)(float* x, int32_t depth, const Conversion& how, std::byte* values,
-                       XBlock* blocks, Outlier* outliers);
+                       XStrip* strips, Outlier* outliers);
   // Dequantizes and multiplies in one, with its own loops over kc and the panels.
   void (*fused)(const Product& product);
   // Writes at most Nr columns of product.b to product.buffer.
@@ -196,7 +196,7 @@ struct MultiplyStages {
   // Adds the products of outliers, in fp32, to their rows of product.c.
   void (*add_outliers)(const Product& product, const Outlier* outliers, int32_t count);
   // Optional: set up and restore the thread's tile registers. `saved` has 64 aligned bytes.
-  void (*enter)(std::byte* saved, int32_t block);
+  void (*enter)(std::byte* saved, int32_t strip);
   void (*leave)(const std::byte* saved);
   // Optional: `fused` for the unpacked codes of an N x K or a K x N weight, whose rows are b.ldb
   // bytes apart. The buffer has at least 8 * kc bytes, and 16 for each column. They return how
@@ -207,9 +207,9 @@ struct MultiplyStages {
   const CheckStages* check = nullptr;
 };
 
-// The longest run of k that divides kMaxBlock and lies within one group. group_size 0 is a row.
+// The longest run of k that divides kMaxStrip and lies within one group. group_size 0 is a row.
 static constexpr int32_t span_of(int64_t group_size) {
-  int32_t span = kMaxBlock;
+  int32_t span = kMaxStrip;
   while (group_size % span != 0) span /= 2;
   return span;
 }

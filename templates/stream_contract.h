@@ -37,7 +37,7 @@ struct StreamProduct {
   int32_t panels;
   int32_t depth;
   int32_t segment;
-  int32_t block;  // as in Product
+  int32_t strip;  // as in Product
 };
 
 using StreamKernel = void (*)(const StreamProduct& product);

@@ -40,7 +40,7 @@ struct Engine {
   uint64_t formats;  // a bit for each Format that it takes
   int products_per_cycle;
   int min_rows;
-  int max_block;
+  int max_strip;
   int value_bytes;
   int mr;
   int nr;

@@ -40,7 +40,7 @@ struct FormatInfo {
   // Whether a row of `codes` is already a column of packed words.
   constexpr bool packs_by_transposing() const { return has_whole_words() && block == nullptr; }
 
-  constexpr bool has_block_offsets() const {
+  constexpr bool has_strip_offsets() const {
     return block != nullptr && block->parts[kBlockOffsets].count != 0;
   }
 

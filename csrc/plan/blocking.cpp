@@ -8,7 +8,7 @@
 namespace woq {
 namespace {
 
-using kernel::kMaxBlock;
+using kernel::kMaxStrip;
 using kernel::kPanel;
 
 // Converted x is read once for each column block, so it should stay in the last cache.
@@ -37,14 +37,14 @@ void block_for_tiles(const Problem& problem, const Machine& machine, Plan& plan)
   // all that passes between two uses of one: a tile's codes, and Mc rows of A and of C. With more
   // rows, the horizontal order keeps one row block in two thirds of L1 instead.
   const int64_t third = machine.l1_bytes / 3 / (engine.nr * engine.value_bytes);
-  const int64_t short_kc = std::max<int64_t>(third / 2 / kMaxBlock, 1) * kMaxBlock;
+  const int64_t short_kc = std::max<int64_t>(third / 2 / kMaxStrip, 1) * kMaxStrip;
   const int64_t live_bytes =
       short_kc * ((2 * engine.nr + plan.mc) * engine.value_bytes + engine.nr) +
       int64_t{4} * plan.mc * engine.nr;
   const bool vertical = plan.mc <= engine.mr || live_bytes <= machine.l1_bytes;
   plan.order = vertical ? kernel::LoopOrder::kVertical : kernel::LoopOrder::kHorizontal;
   const int64_t most_kc = vertical ? short_kc : 2 * third;
-  plan.kc = static_cast<int32_t>(even_part(plan.numerics.segment, most_kc, kMaxBlock));
+  plan.kc = static_cast<int32_t>(even_part(plan.numerics.segment, most_kc, kMaxStrip));
   const int64_t most_nc = std::min<int64_t>(quarter / (int64_t{4} * plan.mc), vertical ? 128 : 512);
   plan.nc = static_cast<int32_t>(even_part(problem.n, most_nc, engine.nr));
 }
@@ -64,9 +64,9 @@ int fused_rows_of(const Problem& problem, const Engine& engine, const Target& ta
 bool may_stream(const Problem& problem, const Numerics& numerics, const Target& target) {
   const FormatInfo& format = info_of(problem.format);
   return target.streamed_rows != 0 && problem.storage == Storage::kPacked && !problem.reordered &&
-         !problem.has_zeros && problem.has_offsets == format.has_block_offsets() &&
+         !problem.has_zeros && problem.has_offsets == format.has_strip_offsets() &&
          problem.depth != 0 && problem.depth % kernel::kStreamStep == 0 &&
-         (format.block != nullptr || (numerics.block >= kernel::kStreamStep &&
+         (format.block != nullptr || (numerics.strip >= kernel::kStreamStep &&
                                       (problem.group_size & (problem.group_size - 1)) == 0)) &&
          built_stream_kernel(*numerics.engine, problem.format) != nullptr;
 }
@@ -90,7 +90,7 @@ Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Ma
 
   // The dequantized Kc x Nr tile takes half of L1; the rows of A pass through the other half.
   const int64_t kc =
-      even_part(numerics.segment, machine.l1_bytes / 2 / (engine.nr * value_bytes), kMaxBlock);
+      even_part(numerics.segment, machine.l1_bytes / 2 / (engine.nr * value_bytes), kMaxStrip);
   plan.kc = static_cast<int32_t>(kc);
 
   if (problem.m <= plan.fused_rows) {
@@ -100,7 +100,7 @@ Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Ma
                   : engine.register_nr;
     // Several passes take turns on short pieces, so that memory is read at an even pace.
     const bool one_pass = problem.m <= kRowsInOnePass || problem.storage != Storage::kPacked;
-    plan.kc = static_cast<int32_t>(one_pass ? numerics.segment : 2 * kMaxBlock);
+    plan.kc = static_cast<int32_t>(one_pass ? numerics.segment : 2 * kMaxStrip);
     plan.streams = may_stream(problem, numerics, target);
     if (plan.streams) {
       const int64_t columns = 8 * kStreamedTaskBytes / (problem.depth * bits);

@@ -94,12 +94,12 @@ bool permits(const Problem& problem, const Engine& engine) {
   }
 }
 
-int block_for(const Problem& problem, const Engine& engine) {
-  if (engine.folds() && !engine.uses_tiles()) return engine.max_block;
-  const int block = std::min(kernel::span_of(problem.group_size), engine.max_block);
+int strip_for(const Problem& problem, const Engine& engine) {
+  if (engine.folds() && !engine.uses_tiles()) return engine.max_strip;
+  const int strip = std::min(kernel::span_of(problem.group_size), engine.max_strip);
   const bool integers =
       engine.arithmetic == Arithmetic::kInt16 || engine.arithmetic == Arithmetic::kInt8;
-  return integers && x_is_small_integers(problem) ? std::min(block, kMxfp4Block) : block;
+  return integers && x_is_small_integers(problem) ? std::min(strip, kMxfp4Block) : strip;
 }
 
 bool is_asymmetric(const Problem& problem) { return problem.has_zeros || problem.has_offsets; }
@@ -117,29 +117,29 @@ double cycles_to_dequantize(const Problem& problem, Arithmetic arithmetic) {
 
 // The cycles that m rows take with 128 x 32 weights. Only the ranking of the engines rests on it.
 double cycles_for(const Problem& problem, const Engine& engine, double m) {
-  constexpr double kDepth = kernel::kMaxBlock;
+  constexpr double kDepth = kernel::kMaxStrip;
   if (!engine.uses_tiles()) {
     // Decoding in vector registers costs about as much as one more row. From its crossover on, a
     // fold beats the same arithmetic unfolded wherever it takes work out of the multiply.
     const bool saves = is_asymmetric(problem) || kernel::span_of(problem.group_size) < kDepth;
     const double folding = !engine.folds() ? 1 : saves ? 0.9 : 1.1;
-    // Without VNNI, bytes have short blocks, and taking a zero point from each sum costs them their
+    // Without VNNI, bytes have short strips, and taking a zero point from each sum costs them their
     // lead over folded words once there are enough rows to pay for the fold.
-    const bool short_blocks = engine.max_block < kDepth && problem.has_zeros && m >= 40;
-    return (short_blocks ? 1.5 : folding) * kDepth * 32 * (m + 1) / engine.products_per_cycle;
+    const bool short_strips = engine.max_strip < kDepth && problem.has_zeros && m >= 40;
+    return (short_strips ? 1.5 : folding) * kDepth * 32 * (m + 1) / engine.products_per_cycle;
   }
 
   constexpr double kMultiplyCycles = 16;
   constexpr double kStoreCycles = 16;   // of a tile, while the multiplier waits
   constexpr double kScaleCycles = 2.5;  // of a row of a tile
-  const int block = block_for(problem, engine);
+  const int strip = strip_for(problem, engine);
   const int line = kernel::kLineBytes / engine.value_bytes;
   const double accumulators = 2 * std::ceil(m / kernel::kTileRows);
   const bool one_run = engine.arithmetic == Arithmetic::kFoldedBf16 ||
                        (engine.arithmetic == Arithmetic::kBf16 && problem.group_size == 0);
-  const double runs = one_run ? 0 : kDepth / block;
+  const double runs = one_run ? 0 : kDepth / strip;
   const double tile_unit =
-      accumulators * (kDepth / std::min(block, line) * kMultiplyCycles + runs * kStoreCycles);
+      accumulators * (kDepth / std::min(strip, line) * kMultiplyCycles + runs * kStoreCycles);
   const double vector_unit = 2 * kDepth / line * cycles_to_dequantize(problem, engine.arithmetic) +
                              2 * m * runs * kScaleCycles;
   // They share the core's window of instructions, so they do not overlap fully.
@@ -192,12 +192,12 @@ const Engine& choose_engine(const Problem& problem, const Machine& machine) {
 Numerics numerics_for(const Problem& problem, const Engine& engine) {
   Numerics numerics;
   numerics.engine = &engine;
-  numerics.block = block_for(problem, engine);
+  numerics.strip = strip_for(problem, engine);
   if (x_is_small_integers(problem)) {
     numerics.power_of_two = true;
   } else if (engine.unfolded() == Arithmetic::kInt8) {
-    // A long block is as accurate as one of 32 values, if those that stand out are taken from it.
-    if (numerics.block > 32) numerics.guard_ratio = 4;
+    // A long strip is as accurate as one of 32 values, if those that stand out are taken from it.
+    if (numerics.strip > 32) numerics.guard_ratio = 4;
   } else if (engine.unfolded() == Arithmetic::kInt16) {
     // The largest value gets 15 bits, so a value that is 2^(15 - b) times smaller keeps b.
     const int bits = problem.precision == Precision::kAuto ? bits_to_keep(problem) : 8;
@@ -210,7 +210,7 @@ Numerics numerics_for(const Problem& problem, const Engine& engine) {
   const int64_t shortest = engine.uses_tiles() ? kShortestTileSegment : kShortestSegment;
   const int64_t wanted = std::clamp<int64_t>(ceil_div(problem.depth, shortest), 1, kMaxSegments);
   numerics.segment =
-      round_up(std::max<int64_t>(ceil_div(problem.depth, wanted), 1), kernel::kMaxBlock);
+      round_up(std::max<int64_t>(ceil_div(problem.depth, wanted), 1), kernel::kMaxStrip);
   numerics.segments = static_cast<int32_t>(ceil_div(problem.depth, numerics.segment));
   return numerics;
 }

@@ -14,7 +14,7 @@ const Engine& choose_engine(const Problem& problem, const Machine& machine);
 
 Numerics numerics_for(const Problem& problem, const Engine& engine);
 
-// Whether the engine adds offsets to each block's sums, where they may cancel.
+// Whether the engine adds offsets to each strip's sums, where they may cancel.
 bool applies_offsets(const Problem& problem, const Engine& engine);
 
 // The fewest rows of x for which the engine is worth choosing.

@@ -45,7 +45,7 @@ struct Problem {
 // The choices that decide the bits of the result.
 struct Numerics {
   const Engine* engine = nullptr;
-  int32_t block = 0;  // see kernel::Conversion
+  int32_t strip = 0;  // see kernel::Conversion
   float guard_ratio = 0;
   bool power_of_two = false;
   bool checks_sums = false;  // see runtime/sum_check.h
@@ -60,7 +60,7 @@ struct Plan {
   int64_t m_chunk = 0;     // rows of x that are converted at a time, which bounds scratch memory
   int32_t mc = 0;          // a task is an mc x nc tile of y
   int32_t nc = 0;          // a multiple of kPanel
-  int32_t kc = 0;          // a multiple of kMaxBlock
+  int32_t kc = 0;          // a multiple of kMaxStrip
   int32_t fused_rows = 0;  // tiles with more rows go through the dequantized buffer
   int32_t prefetch = 0;    // see Target
   kernel::LoopOrder order = kernel::LoopOrder::kVertical;

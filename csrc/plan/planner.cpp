@@ -13,7 +13,7 @@
 namespace woq {
 namespace {
 
-using kernel::kMaxBlock;
+using kernel::kMaxStrip;
 using kernel::kPanel;
 
 // A kernel sustains a different part of each engine's peak, so a small lead proves nothing.
@@ -88,7 +88,7 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Machine& machine
   vary(first.nc < problem.n, [](Plan& plan) { plan.nc *= 2; });
   vary(true, [](Plan& plan) { plan.nc = half_of(plan.nc, kPanel); });
   vary(first.kc < first.numerics.segment, [](Plan& plan) { plan.kc *= 2; });
-  vary(true, [](Plan& plan) { plan.kc = half_of(plan.kc, kMaxBlock); });
+  vary(true, [](Plan& plan) { plan.kc = half_of(plan.kc, kMaxStrip); });
   vary(first.mc < grid.rows, [](Plan& plan) { plan.mc *= 2; });
   vary(first.mc > engine.mr, [&](Plan& plan) { plan.mc = half_of(plan.mc, engine.mr); });
   // Beyond a few passes over the codes, decoding them once is sure to win.

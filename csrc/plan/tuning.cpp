@@ -32,7 +32,7 @@ bool is_in_range(const Choices& choices) {
     return size >= unit && size <= most && size % unit == 0;
   };
   return fits(choices.mc, 1, kMaxTileSide) && fits(choices.nc, kernel::kPanel, kMaxTileSide) &&
-         fits(choices.kc, kernel::kMaxBlock, kMaxKc) && choices.threads >= 1 &&
+         fits(choices.kc, kernel::kMaxStrip, kMaxKc) && choices.threads >= 1 &&
          choices.domain_chunk >= 0;
 }
 

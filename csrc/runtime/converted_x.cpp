@@ -42,7 +42,7 @@ void read_reordered(const Setup& setup, int64_t row, int64_t first_slot, int64_t
 
 kernel::Conversion conversion_for(const Setup& setup) {
   const Numerics& numerics = setup.plan.numerics;
-  return {numerics.block,
+  return {numerics.strip,
           info_of(setup.problem.format).bits == 8 ? 4 : 8,
           setup.stages.bias,
           setup.stages.unit,
@@ -99,9 +99,9 @@ ConvertedX::ConvertedX(const Setup& setup, int64_t rows, ScratchLayout& shared,
     : setup_(setup), rows_(rows) {
   const Numerics& numerics = setup.plan.numerics;
   how_ = conversion_for(setup);
-  blocks_at_ = numerics.segment * numerics.engine->value_bytes;
+  strips_at_ = numerics.segment * numerics.engine->value_bytes;
   const int64_t row_bytes =
-      blocks_at_ + numerics.segment / numerics.block * int64_t{sizeof(kernel::XBlock)};
+      strips_at_ + numerics.segment / numerics.strip * int64_t{sizeof(kernel::XStrip)};
   // Twice an odd number of lines spreads the 32 rows of two tiles evenly over L1's 64 sets.
   const bool tiles = numerics.engine->uses_tiles();
   lda_ = tiles ? 2 * odd_lines(row_bytes / 2) : odd_lines(row_bytes);
@@ -118,7 +118,7 @@ bool ConvertedX::serves(const Setup& other) const {
   const auto fields = [](const Setup& setup) {
     const Numerics& numerics = setup.plan.numerics;
     const kernel::Conversion how = conversion_for(setup);
-    return std::tuple(numerics.engine, setup.problem.depth, how.block, how.codes_per_word, how.bias,
+    return std::tuple(numerics.engine, setup.problem.depth, how.strip, how.codes_per_word, how.bias,
                       how.unit, how.reach, how.guard_ratio, how.power_of_two, how.surveys,
                       how.has_offsets);
   };
@@ -133,11 +133,11 @@ void ConvertedX::convert(int64_t job_row, int64_t row, int segment,
   read_x(setup_, job_row, segment, widened);
   if (job_row + 1 < setup_.job.rows()) prefetch_x(setup_, job_row + 1, segment);
   std::byte* values = rows_of_x_.in(shared_) + at * lda_;
-  auto* blocks = reinterpret_cast<kernel::XBlock*>(values + blocks_at_);
+  auto* strips = reinterpret_cast<kernel::XStrip*>(values + strips_at_);
   // Found on this thread's own memory, so that `sparse` stays untouched if there are few.
   kernel::Outlier* const found = found_.in(thread_scratch);
   Leftovers& left = leftovers_.in(shared_)[at];
-  const auto [count, check] = setup_.stages.convert(widened, depth, how_, values, blocks, found);
+  const auto [count, check] = setup_.stages.convert(widened, depth, how_, values, strips, found);
   left = {count, {}};
   if (how_.surveys) checks_.in(shared_)[at] = check;
   std::copy_n(found, count, count <= Leftovers::kNear ? left.near : outliers(row, segment));

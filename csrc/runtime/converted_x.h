@@ -36,7 +36,7 @@ class ConvertedX {
 
   kernel::ATile tile(int64_t row, int segment) const {
     const std::byte* values = rows_of_x_.in(shared_) + index(row, segment) * lda_;
-    return {values, values + blocks_at_, lda_};
+    return {values, values + strips_at_, lda_};
   }
 
   // From a row of one segment to the same row of the next.
@@ -63,7 +63,7 @@ class ConvertedX {
   kernel::Conversion how_;
   int64_t rows_;
   int64_t lda_;
-  int64_t blocks_at_;  // bytes into a row
+  int64_t strips_at_;  // bytes into a row
   Slot<std::byte> rows_of_x_;
   Slot<Leftovers> leftovers_;
   Slot<kernel::RowCheck> checks_;

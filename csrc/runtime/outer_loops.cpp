@@ -52,7 +52,7 @@ class TileWork {
 
   void multiply(Teammate self, std::byte* shared, std::byte* scratch) const {
     const kernel::MultiplyStages& stages = setup_.stages;
-    if (stages.enter != nullptr) stages.enter(saved_tiles_.in(scratch), setup_.plan.numerics.block);
+    if (stages.enter != nullptr) stages.enter(saved_tiles_.in(scratch), setup_.plan.numerics.strip);
     const auto whole = [&](int64_t tile) { product_.run_whole(tiles_[tile], scratch); };
     if (alone_) {
       for (int64_t tile = 0; tile < tiles_.count(); ++tile) whole(tile);

@@ -20,11 +20,11 @@ bool has_multiples_of(int32_t panels, const Job& job, const Problem& problem, co
 }
 
 bool fits(const kernel::MultiplyStages& generated, const kernel::MultiplyStages& built,
-          const Problem& problem, int32_t block) {
+          const Problem& problem, int32_t strip) {
   return generated.version == built.version && generated.isa == built.isa &&
          generated.arithmetic == built.arithmetic && generated.format == built.format &&
-         (generated.block == 0 || generated.block == block) &&
-         (!generated.whole_blocks || problem.depth % block == 0) &&
+         (generated.strip == 0 || generated.strip == strip) &&
+         (!generated.whole_strips || problem.depth % strip == 0) &&
          (generated.takes_zeros || !problem.has_zeros) &&
          (generated.takes_offsets || !problem.has_offsets);
 }
@@ -40,7 +40,7 @@ kernel::MultiplyStages stages_for(const Job& job, const Problem& problem, const 
   kernel::MultiplyStages stages = *built;
   for (int i = 0; i < job.generated_count; ++i) {
     const kernel::MultiplyStages& generated = *job.generated[i];
-    if (!fits(generated, *built, problem, plan.numerics.block) ||
+    if (!fits(generated, *built, problem, plan.numerics.strip) ||
         !has_multiples_of(generated.panel_multiple, job, problem, plan)) {
       continue;
     }

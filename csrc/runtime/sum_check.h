@@ -1,4 +1,4 @@
-// Rounding x to 16-bit integers costs each value a part of its block's largest, a fold does the
+// Rounding x to 16-bit integers costs each value a part of its strip's largest, a fold does the
 // same to W, and an offset cancels a sum that was rounded to fp32. That is small beside the sum of
 // |x| |w|, unless the large values of one meet only the small values of the other. Neither x nor W
 // shows that alone, so each sum of a segment must show that its terms reach a floor:

@@ -54,12 +54,12 @@ Product TileProduct::part_of(const Product& whole, int32_t k, int32_t panel) con
   const auto codes_at = [&](int64_t at_k, int64_t at_panel) {
     return whole.b.codes + at_k * bits / 8 * whole.b.ldb + 4 * at_panel * whole.b.panel_stride;
   };
-  const int32_t block = k >> __builtin_ctz(whole.block);
+  const int32_t strip = k >> __builtin_ctz(whole.strip);
   Product part = whole;
   part.depth = std::min(whole.kc, whole.depth - k);
   part.panels = std::min(engine.nr / kPanel, whole.panels - panel);
   part.a.values += int64_t{k} * engine.value_bytes;
-  part.a.blocks += block * sizeof(kernel::XBlock);
+  part.a.strips += strip * sizeof(kernel::XStrip);
   part.b.codes = codes_at(k, panel);
   const kernel::GroupTile& groups = whole.b.groups;
   part.b.groups = advance(
@@ -95,7 +95,7 @@ void TileProduct::multiply_horizontally(const Product& whole) const {
         if (row != 0) part.next_bytes = 0;
         part.rows = std::min(engine.mr, whole.rows - row);
         part.a.values += row * part.a.lda;
-        part.a.blocks += row * part.a.lda;
+        part.a.strips += row * part.a.lda;
         part.c.values += row * part.c.ldc;
         setup_.stages.multiply(part);
       }
@@ -151,7 +151,7 @@ Product TileProduct::product_of(const Tile& tile, const WeightPiece& piece, bool
           tile.rows,
           piece.panels,
           setup_.segment_depth(segment),
-          plan.numerics.block,
+          plan.numerics.strip,
           plan.kc,
           plan.order,
           buffer_.in(scratch),
@@ -251,7 +251,7 @@ void TileProduct::stream(const Tile& tile, const WeightView& weight, float* tota
            panels,
            static_cast<int32_t>(layout.depth),
            static_cast<int32_t>(numerics.segment),
-           numerics.block});
+           numerics.strip});
 
   // Outliers and suspects are few. Only they need the parameters in fp32.
   const float* parts[kMaxSegments];

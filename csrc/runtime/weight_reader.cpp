@@ -139,7 +139,7 @@ void WeightReader::read_blocks(const WeightPiece& piece, int64_t groups, std::by
     const int64_t at = panel * floats_per_panel_;
     float* const scales = parameters_[kScales].in(scratch) + at;
     float* const offsets =
-        format.has_block_offsets() ? parameters_[kOffsets].in(scratch) + at : nullptr;
+        format.has_strip_offsets() ? parameters_[kOffsets].in(scratch) + at : nullptr;
     setup_.data.widen_blocks(from, groups, scales, offsets);
     // What a block holds for a group beyond K must not set the unit of a fold.
     for (int64_t group = real_groups; group < groups; ++group) {

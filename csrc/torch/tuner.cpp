@@ -69,7 +69,7 @@ Problem read_problem(const Json& json, const Machine& machine) {
   problem.format = format_named("format", text_member(json, "format"));
   problem.depth = round_up(k, info_of(problem.format).depth_unit());
   problem.has_zeros = flag_member(json, "zeros");
-  problem.has_offsets = flag_member(json, "offsets") || info_of(problem.format).has_block_offsets();
+  problem.has_offsets = flag_member(json, "offsets") || info_of(problem.format).has_strip_offsets();
   problem.storage =
       static_cast<Storage>(integer_member(json, "storage", 0, static_cast<int>(Storage::kColumns)));
   check_sizes(problem.format, problem.n, k, group_size);

@@ -87,7 +87,7 @@ struct Layout {
 
   // Zero points that are not bytes may have a part that goes into the offsets.
   bool needs_offsets() const {
-    return has(kOffsets) || format().has_block_offsets() ||
+    return has(kOffsets) || format().has_strip_offsets() ||
            (has(kZeros) && dtype(kZeros) != DType::kInt8 && dtype(kZeros) != DType::kUInt8);
   }
 };

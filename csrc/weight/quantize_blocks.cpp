@@ -58,8 +58,8 @@ class BlockQuantizer {
     }
     // A grid is longer below zero than above: the scale's sign turns that side to the extreme.
     const float extreme = -low >= high ? low : high;
-    offsets_[g] = format_.has_block_offsets() ? low : 0;
-    if (format_.has_block_offsets()) {
+    offsets_[g] = format_.has_strip_offsets() ? low : 0;
+    if (format_.has_strip_offsets()) {
       scales_[g] = (high - low) / static_cast<float>((1 << format_.bits) - 1);
     } else if (format_.scheme == ScaleScheme::kE4m3) {
       scales_[g] = std::abs(extreme) / kLargestE2m1;
@@ -100,7 +100,7 @@ class BlockQuantizer {
     int subs[kMostGroups];
     if (field.count == 0) {
       scales_[0] = store_half(kBlockScales, scales_[0]);
-      if (format_.has_block_offsets()) offsets_[0] = store_half(kBlockOffsets, offsets_[0]);
+      if (format_.has_strip_offsets()) offsets_[0] = store_half(kBlockOffsets, offsets_[0]);
       return;
     }
     if (format_.scheme == ScaleScheme::kE4m3) {

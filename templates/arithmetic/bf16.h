@@ -35,7 +35,7 @@ struct Arithmetic {
     return as<Vector>(splat(load<uint32_t>(x)));
   }
 
-  static WOQ_INLINE Vector start(const std::byte* /*block*/) { return Vector{}; }
+  static WOQ_INLINE Vector start(const std::byte* /*strip*/) { return Vector{}; }
 
   static WOQ_INLINE Vector dot(Vector sum, Vector x, Vector w) {
     return dot_bf16(sum, as<VU>(x), as<VU>(w));

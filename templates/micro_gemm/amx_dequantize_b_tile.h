@@ -27,7 +27,7 @@ WOQ_INLINE BTileCursor begin_b_tile(const Product& p, int bits, Place place, Pla
   const int depth = smaller(p.kc, p.depth - place.k);
   if (depth == 0) return {};
   // Where K ends within a step, the rest of the step multiplies by zeros.
-  for (int k = depth; (k & (step_depth(block_of(p)) - 1)) != 0; k += kStep) {
+  for (int k = depth; (k & (step_depth(strip_of(p)) - 1)) != 0; k += kStep) {
     __builtin_memset(buffer + k * kBufferBytesPerK, 0, kStep * kBufferBytesPerK);
   }
   const int64_t offset = offset_of(p.b, place, bits);

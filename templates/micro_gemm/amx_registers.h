@@ -21,10 +21,10 @@ constexpr int kValueBytes = sizeof(Value);
 constexpr int kBufferRowBytes = kNrPanels * kLineBytes;
 constexpr int kBufferBytesPerK = kBufferRowBytes / Arithmetic::kPerLane;
 
-// The k that one multiply takes: a line of A, or less where a block ends sooner.
-WOQ_INLINE int step_depth(int block) { return smaller(block, kLineBytes / kValueBytes); }
+// The k that one multiply takes: a line of A, or less where a strip ends sooner.
+WOQ_INLINE int step_depth(int strip) { return smaller(strip, kLineBytes / kValueBytes); }
 
-WOQ_INLINE int block_of(const Product& p) { return kBlock != 0 ? kBlock : p.block; }
+WOQ_INLINE int strip_of(const Product& p) { return kStrip != 0 ? kStrip : p.strip; }
 
 // Where the parameters of a panel at k start, in each array of the product's GroupTile.
 WOQ_INLINE int64_t parameters_at(const Product& p, int panel, int k) {
@@ -46,9 +46,9 @@ struct alignas(kLineBytes) TileConfig {
 };
 
 // One configuration serves a whole job, tails included: loading another takes 200 cycles.
-void configure_tiles(std::byte* saved, int32_t block) {
+void configure_tiles(std::byte* saved, int32_t strip) {
   store_tile_config(saved);
-  const int step_bytes = step_depth(block) * kValueBytes;
+  const int step_bytes = step_depth(strip) * kValueBytes;
   TileConfig config{};
   config.palette = 1;
   for (int tile = kC00; tile <= kB1; ++tile) {

@@ -6,9 +6,9 @@ struct PendingSums {
 
   alignas(kLineBytes) float values[kMr * kLd];  // int32 with int8 operands
   float* c = nullptr;
-  const std::byte* x = nullptr;  // the first row's first XBlock of the run
+  const std::byte* x = nullptr;  // the first row's first XStrip of the run
   int64_t at = 0;                // of the run's parameters
-  int blocks = 0;                // in the run
+  int strips = 0;                // in the run
   int panels = 0;
   int row = 0;
   int rows = 0;
@@ -30,14 +30,14 @@ WOQ_INLINE void scale_rows(const Product& p, PendingSums& pending, int count) {
   float* c = pending.c + first * ldc;
   const std::byte* x = pending.x + first * lda;
   for (int row = first; row < end; ++row, c += ldc, x += lda) {
-    const VF x_scale = splat(load<float>(x + offsetof(XBlock, scale)));
+    const VF x_scale = splat(load<float>(x + offsetof(XStrip, scale)));
     WOQ_UNROLL
     for (int panel = 0; panel < kNrPanels; ++panel) {
       if (panel > 0 && !two_panels) break;
       const float* values = pending.values + row * PendingSums::kLd + panel * kPanel;
       VF sum = kValueBytes == 2 ? load<VF>(values) : to_float(load<VI>(values));
       if (has_zeros) {  // 128 * 383 * 127 is below 2^24, so this is exact
-        const VF x_sum = to_float(splat(load<int32_t>(x + offsetof(XBlock, sum))));
+        const VF x_sum = to_float(splat(load<int32_t>(x + offsetof(XStrip, sum))));
         sum = multiply_add(-x_sum, load<VF>(groups.zeros + at[panel]), sum);
       }
       float* out = c + panel * kPanel;
@@ -47,8 +47,8 @@ WOQ_INLINE void scale_rows(const Product& p, PendingSums& pending, int count) {
 
   for (int row = first; kTakesOffsets && groups.offsets != nullptr && row < end; ++row) {
     float total = 0;
-    for (int block = 0; block < pending.blocks; ++block) {
-      total += load<XBlock>(pending.x + row * lda + block * sizeof(XBlock)).total;
+    for (int strip = 0; strip < pending.strips; ++strip) {
+      total += load<XStrip>(pending.x + row * lda + strip * sizeof(XStrip)).total;
     }
     for (int panel = 0; panel < pending.panels; ++panel) {
       float* out = pending.c + row * ldc + panel * kPanel;

@@ -1,6 +1,6 @@
 // C = A * B in the tile registers.
 //
-// A run is a stretch of k over which sums stay in the accumulators: a block where x or W has a
+// A run is a stretch of k over which sums stay in the accumulators: a strip where x or W has a
 // scale for each, and otherwise the whole depth. A run that is longer than Kc rests in C between B
 // tiles, bit for bit, so neither Kc nor the loop order changes the result.
 //
@@ -115,7 +115,7 @@ class TileLoops {
     ahead.a_bytes = row + kMr < p_.rows ? kMr * lda : int64_t{depth} * kValueBytes - row * lda;
     ahead.a_bytes += tile.panel / kNrPanels * lda * ahead.a_rows;
     if (row == 0 || tile.k + depth < p_.depth) return ahead;
-    const int step_lines = divided_up(step_depth(block_of(p_)) * bits_, 32);
+    const int step_lines = divided_up(step_depth(strip_of(p_)) * bits_, 32);
     const int lines = divided_up(step_lines, divided_up(p_.rows, kMr) - 1);
     const int fetched = (row / kMr - 1) * depth * lines / step_lines;
     ahead.code_lines = fetched < depth ? lines : 0;
@@ -139,7 +139,7 @@ class TileLoops {
   template <typename After>
   void begin_next(Place tile, After after, int slot, int passes) {
     next_ = begin_b_tile(p_, bits_, tile, after(tile), buffer(slot));
-    pace_ = divided_up(kSlice * step_depth(block_of(p_)) / (2 * kStep), passes);
+    pace_ = divided_up(kSlice * step_depth(strip_of(p_)) / (2 * kStep), passes);
     owed_ = 0;
   }
 
@@ -159,10 +159,10 @@ class TileLoops {
     const bool streams_a = !kWhole && p_.order == LoopOrder::kVertical;
     // The only row block goes straight on down K, so its sums need not leave the registers.
     const bool sums_stay = streams_a && p_.rows <= kMr;
-    const int block = block_of(p_);
-    const int step = step_depth(block);
-    // A block's rows are scaled during the next block's steps; a longer run's, over eight steps.
-    const int rows_per_step = one_run_ ? kMr / 8 : kMr * step / block;
+    const int strip = strip_of(p_);
+    const int step = step_depth(strip);
+    // A strip's rows are scaled during the next strip's steps; a longer run's, over eight steps.
+    const int rows_per_step = one_run_ ? kMr / 8 : kMr * step / strip;
     const int64_t lda = p_.a.lda;
     const std::byte* const a = p_.a.values + row * lda;
     float* const c = p_.c.values + row * p_.c.ldc + tile.panel * kPanel;
@@ -170,7 +170,7 @@ class TileLoops {
 
     for (int k = tile.k; k < k_end;) {
       const int run_begin = one_run_ ? 0 : k;
-      const int run_end = one_run_ ? p_.depth : smaller(k + block, p_.depth);
+      const int run_end = one_run_ ? p_.depth : smaller(k + strip, p_.depth);
       if (k == run_begin) {
         shape.zero();
       } else if (!sums_stay) {
@@ -199,13 +199,13 @@ class TileLoops {
   }
 
   WOQ_INLINE void hold_for_scaling(int row, int panel, int run_begin, int run_end, float* c) {
-    const int shift = __builtin_ctz(block_of(p_));
+    const int shift = __builtin_ctz(strip_of(p_));
     const int rows = smaller(kMr, p_.rows - row);
     const int panels = smaller(kNrPanels, p_.panels - panel);
     pending_.c = c;
-    pending_.x = p_.a.blocks + row * p_.a.lda + (run_begin >> shift) * sizeof(XBlock);
+    pending_.x = p_.a.strips + row * p_.a.lda + (run_begin >> shift) * sizeof(XStrip);
     pending_.at = parameters_at(p_, panel, run_begin);
-    pending_.blocks = ((run_end - run_begin - 1) >> shift) + 1;
+    pending_.strips = ((run_end - run_begin - 1) >> shift) + 1;
     pending_.panels = panels;
     pending_.row = 0;
     pending_.rows = rows;

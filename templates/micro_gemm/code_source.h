@@ -24,7 +24,7 @@ struct CodeSource {
   template <int kRows>
   static WOQ_INLINE void prefetch_rows(const Rows<kRows>& /*a*/) {}  // few rows stay in L1
 
-  WOQ_INLINE void begin_block(const GroupTile& groups, int64_t at, CTile /*c*/ = {}) {
+  WOQ_INLINE void begin_strip(const GroupTile& groups, int64_t at, CTile /*c*/ = {}) {
     if constexpr (kSubtractsZeros) {
       zeros = groups.zeros + at;
       zeros_stride = groups.panel_stride;

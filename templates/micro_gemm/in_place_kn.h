@@ -1,5 +1,5 @@
 // Few rows on a K x N weight, in place. Memory is fast only along its rows, so eight of them at a
-// time are swept across all the columns, and the exact sums of a block wait in the buffer.
+// time are swept across all the columns, and the exact sums of a strip wait in the buffer.
 
 constexpr int kSweepBytes = 8;  // of each column: two words
 constexpr int kSweepOperands = 2 * Codes::kPerWord / Arithmetic::kPerLane;
@@ -54,13 +54,13 @@ __attribute__((noinline)) void sweep(const std::byte* codes, int64_t ldb, int64_
   }
 }
 
-// Adds one row's sums of a block to C, and clears them. Its vectors are `stride` apart.
-WOQ_INLINE void add_swept_block(const Product& p, int panels, int row, int index, VU* sums,
+// Adds one row's sums of a strip to C, and clears them. Its vectors are `stride` apart.
+WOQ_INLINE void add_swept_strip(const Product& p, int panels, int row, int index, VU* sums,
                                 int64_t stride) {
   const GroupTile groups = p.b.groups;
   const bool asymmetric = is_asymmetric(groups);
-  const std::byte* block = p.a.blocks + row * p.a.lda + index * sizeof(XBlock);
-  const VU start = Arithmetic::start(block);
+  const std::byte* strip = p.a.strips + row * p.a.lda + index * sizeof(XStrip);
+  const VU start = Arithmetic::start(strip);
   float* out = p.c.values + row * p.c.ldc;
   for (int panel = 0; panel < panels; panel += 2, sums += 4 * stride, out += 2 * kPanel) {
     VU sum[4];
@@ -71,9 +71,9 @@ WOQ_INLINE void add_swept_block(const Product& p, int panels, int row, int index
     }
     const VU ordered[1][4] = {{low_halves(sum[0], sum[1]), low_halves(sum[2], sum[3]),
                                high_halves(sum[0], sum[1]), high_halves(sum[2], sum[3])}};
-    const int64_t at = group_index(groups, panel, index * p.block);
-    asymmetric ? add_block<Terms::kAny>(ordered, block, 0, groups, at, {out, 0})
-               : add_block<Terms::kScales>(ordered, block, 0, groups, at, {out, 0});
+    const int64_t at = group_index(groups, panel, index * p.strip);
+    asymmetric ? add_strip<Terms::kAny>(ordered, strip, 0, groups, at, {out, 0})
+               : add_strip<Terms::kScales>(ordered, strip, 0, groups, at, {out, 0});
   }
 }
 
@@ -82,18 +82,18 @@ int32_t multiply_kn(const Product& p) {
   const int panels = p.panels / 2 * 2;
   VU* const sums = reinterpret_cast<VU*>(p.buffer);
   __builtin_memset(sums, 0, sizeof(int32_t) * smaller(p.rows, 4) * panels * kPanel);
-  for (int k = 0, index = 0; k < p.depth; k += p.block, ++index) {
+  for (int k = 0, index = 0; k < p.depth; k += p.strip, ++index) {
     for (int row = 0; row < p.rows;) {
       const int rows = rows_of_next_pass(p.rows - row, 4);
       const auto sweep_rows = rows == 1   ? sweep<1>
                               : rows == 2 ? sweep<2>
                               : rows == 3 ? sweep<3>
                                           : sweep<4>;
-      for (int at = k; at < smaller(k + p.block, p.depth); at += kSweepValues) {
+      for (int at = k; at < smaller(k + p.strip, p.depth); at += kSweepValues) {
         sweep_rows(p.b.codes + at / kSweepValues * kSweepBytes * p.b.ldb, p.b.ldb, panels * kPanel,
                    p.a.values + row * p.a.lda + at * sizeof(Arithmetic::Value), p.a.lda, sums);
       }
-      for (int r = 0; r < rows; ++r) add_swept_block(p, panels, row + r, index, sums + r, rows);
+      for (int r = 0; r < rows; ++r) add_swept_strip(p, panels, row + r, index, sums + r, rows);
       row += rows;
     }
   }

@@ -1,5 +1,5 @@
 // Few rows on an N x K weight, in place. The lanes run along k, so codes need no transposition;
-// only the sums of a block do. Those are exact integers, so the bits are those of a packed weight.
+// only the sums of a strip do. Those are exact integers, so the bits are those of a packed weight.
 
 constexpr int kOperands = Codes::kPerWord / Arithmetic::kPerLane;
 constexpr int kValuesPerVector = kLanes * Codes::kPerWord;
@@ -47,14 +47,14 @@ WOQ_INLINE void dot_column(const std::byte* codes, int64_t ahead, const VU* x, V
   }
 }
 
-// C[row] += A * B over k_begin <= k < k_end, in runs of kVectors vectors of codes: a block, or two
+// C[row] += A * B over k_begin <= k < k_end, in runs of kVectors vectors of codes: a strip, or two
 // that share a vector.
 template <int kRows, int kVectors>
 void multiply_nk_rows(const Product& p, int row, int k_begin, int k_end, const VU* first_x) {
   const GroupTile groups = p.b.groups;
   const bool asymmetric = is_asymmetric(groups);
-  const bool two_blocks = kVectors == 1 && p.block < kValuesPerVector;
-  const int block = p.block;
+  const bool two_strips = kVectors == 1 && p.strip < kValuesPerVector;
+  const int strip = p.strip;
   const int64_t ldb = p.b.ldb;
   const int64_t lda = p.a.lda;
   const int64_t ldc = p.c.ldc;
@@ -62,17 +62,17 @@ void multiply_nk_rows(const Product& p, int row, int k_begin, int k_end, const V
   for (int column = 0; column < p.panels * kPanel; column += kLanes) {
     const std::byte* codes = p.b.codes + column * ldb + k_begin * 4 / Codes::kPerWord;
     int k = k_begin;
-    const std::byte* blocks = p.a.blocks + row * lda + (k >> __builtin_ctz(block)) * sizeof(XBlock);
+    const std::byte* strips = p.a.strips + row * lda + (k >> __builtin_ctz(strip)) * sizeof(XStrip);
     const int64_t first_group = group_index(groups, column / kPanel, 0) + column % kPanel;
     const CTile c{p.c.values + row * ldc + column, ldc};
     const auto add = [&](VU(&sums)[kRows][1]) __attribute__((always_inline)) {
       WOQ_UNROLL
-      for (int r = 0; r < kRows; ++r) sums[r][0] += Arithmetic::start(blocks + r * lda);
+      for (int r = 0; r < kRows; ++r) sums[r][0] += Arithmetic::start(strips + r * lda);
       const int64_t at = first_group + group_index(groups, 0, k);
-      k += block;
-      __builtin_expect(asymmetric, 0) ? add_block<Terms::kAny>(sums, blocks, lda, groups, at, c)
-                                      : add_block<Terms::kScales>(sums, blocks, lda, groups, at, c);
-      blocks += sizeof(XBlock);
+      k += strip;
+      __builtin_expect(asymmetric, 0) ? add_strip<Terms::kAny>(sums, strips, lda, groups, at, c)
+                                      : add_strip<Terms::kScales>(sums, strips, lda, groups, at, c);
+      strips += sizeof(XStrip);
     };
 
     for (const VU* x = first_x; x != x_end;
@@ -100,9 +100,9 @@ void multiply_nk_rows(const Product& p, int row, int k_begin, int k_end, const V
         const VU left = zip_and_add<8>(pairs[0][r], pairs[1][r]);
         const VU right = zip_and_add<8>(pairs[2][r], pairs[3][r]);
         first[r][0] = low_halves(left, right);
-        second[r][0] = high_halves(left, right) + (two_blocks ? VU{} : first[r][0]);
+        second[r][0] = high_halves(left, right) + (two_strips ? VU{} : first[r][0]);
       }
-      if (two_blocks) add(first);
+      if (two_strips) add(first);
       add(second);
     }
   }
@@ -129,9 +129,9 @@ WOQ_INLINE void multiply_nk_runs(const Product& p, int k, int k_end) {
 }
 
 int32_t multiply_nk(const Product& p) {
-  const int run = larger(p.block, kValuesPerVector);
+  const int run = larger(p.strip, kValuesPerVector);
   const int tail = p.depth % run;
-  if (2 * p.block < kValuesPerVector || tail % kValuesPerVector != 0 || (tail & (tail - 1)) != 0) {
+  if (2 * p.strip < kValuesPerVector || tail % kValuesPerVector != 0 || (tail & (tail - 1)) != 0) {
     return 0;
   }
   for (int k = 0; k < p.depth;) {
@@ -145,7 +145,7 @@ int32_t multiply_nk(const Product& p) {
         multiply_nk_runs<2>(p, k, k_end);
         break;
       default:
-        multiply_nk_runs<kMaxBlock / kValuesPerVector>(p, k, k_end);
+        multiply_nk_runs<kMaxStrip / kValuesPerVector>(p, k, k_end);
     }
     k = k_end;
   }

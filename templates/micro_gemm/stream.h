@@ -64,7 +64,7 @@ __attribute__((noinline)) void stream_segment(const StreamProduct& p, StreamPass
   const int64_t lda = p.a.lda;
   const int64_t first_row = segment * p.segment_rows + pass.row;
   const std::byte* a = p.a.values + first_row * lda;
-  const std::byte* x = p.a.blocks + first_row * lda;
+  const std::byte* x = p.a.strips + first_row * lda;
   const std::byte* const panel = p.b + pass.panel * p.panel_bytes;
   const int64_t gap = pass.gap * p.panel_bytes;
   const Format format(p, panel);
@@ -72,7 +72,7 @@ __attribute__((noinline)) void stream_segment(const StreamProduct& p, StreamPass
   const std::byte* wanted = as<const std::byte*>(as<intptr_t>(p.b) + pass.wanted);
   int64_t k = int64_t{segment} * p.segment;
   const int64_t k_end = smaller<int64_t>(k + p.segment, p.depth);
-  const int64_t length = p.block;
+  const int64_t length = p.strip;
   pass.wanted += (k_end - k) / kStreamStep * step_bytes;
   const std::byte* codes = panel + k * (Codes::kBits * kPanel / 8);
 
@@ -134,12 +134,12 @@ __attribute__((noinline)) void stream_segment(const StreamProduct& p, StreamPass
       if (kHalf == 1 || Format::kGroup != kStep) k += kStreamStep;
     }
 
-    // The operations of add_block, in its order.
+    // The operations of add_strip, in its order.
     const Rows<kRows> scales(x, lda);
     WOQ_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const VF scale = splat(load<float>(scales.at[r] + offsetof(XBlock, scale)));
-      const VF x_total = splat(load<float>(scales.at[r] + offsetof(XBlock, total)));
+      const VF scale = splat(load<float>(scales.at[r] + offsetof(XStrip, scale)));
+      const VF x_total = splat(load<float>(scales.at[r] + offsetof(XStrip, total)));
       WOQ_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         if constexpr (kChains > 1) sums[0][r][v] += sums[1][r][v];
@@ -149,7 +149,7 @@ __attribute__((noinline)) void stream_segment(const StreamProduct& p, StreamPass
         if (Format::kOffsets) total = multiply_add(x_total, groups[v].offset, total);
       }
     }
-    x += sizeof(XBlock);
+    x += sizeof(XStrip);
   };
   WOQ_NO_UNROLL
   do {  // NOLINT(bugprone-infinite-loop): add_strip advances k

@@ -83,10 +83,10 @@ WOQ_INLINE bool is_asymmetric(const GroupTile& groups) {
 
 enum class Terms : uint8_t { kScales, kScalesAndOffsets, kScalesAndZeros, kAny };
 
-// Scales the finished sums of one block and adds them to c. `x` is the first row's XBlock, and `at`
-// the block's group_index.
+// Scales the finished sums of one strip and adds them to c. `x` is the first row's XStrip, and `at`
+// the strip's group_index.
 template <Terms kTerms, int kRows, int kVectors>
-WOQ_INLINE void add_block(const Vector (&sums)[kRows][kVectors], const std::byte* x, int64_t lda,
+WOQ_INLINE void add_strip(const Vector (&sums)[kRows][kVectors], const std::byte* x, int64_t lda,
                           const GroupTile& groups, int64_t at, CTile c) {
   constexpr bool kAny = kTerms == Terms::kAny;
   const bool has_zeros = kAny ? has_zeros_to_apply(groups) : kTerms == Terms::kScalesAndZeros;
@@ -98,9 +98,9 @@ WOQ_INLINE void add_block(const Vector (&sums)[kRows][kVectors], const std::byte
   for (int r = 0; r < kRows; ++r, x += lda, c.values += c.ldc) {
     // One row at a time, or GCC loads early and spills.
     asm volatile("" : "+r"(x), "+r"(c.values) : : "memory");
-    const VF scale = splat(load<float>(x + offsetof(XBlock, scale)));
-    const VF x_total = has_offsets ? splat(load<float>(x + offsetof(XBlock, total))) : VF{};
-    const auto x_sum = load<decltype(XBlock::sum)>(x + offsetof(XBlock, sum));
+    const VF scale = splat(load<float>(x + offsetof(XStrip, scale)));
+    const VF x_total = has_offsets ? splat(load<float>(x + offsetof(XStrip, total))) : VF{};
+    const auto x_sum = load<decltype(XStrip::sum)>(x + offsetof(XStrip, sum));
     WOQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       VU sum = as<VU>(sums[r][v]);
@@ -116,10 +116,10 @@ WOQ_INLINE void add_block(const Vector (&sums)[kRows][kVectors], const std::byte
 
 // Out of line, zero points and offsets take no registers from the loop of a symmetric weight.
 template <int kRows, int kVectors>
-__attribute__((noinline)) void add_asymmetric_block(const Vector (&sums)[kRows][kVectors],
+__attribute__((noinline)) void add_asymmetric_strip(const Vector (&sums)[kRows][kVectors],
                                                     const std::byte* x, int64_t lda,
                                                     const GroupTile& groups, int64_t at, CTile c) {
-  add_block<Terms::kAny>(sums, x, lda, groups, at, c);
+  add_strip<Terms::kAny>(sums, x, lda, groups, at, c);
 }
 
 // C[row, panel] += A * B over k_begin <= k < k_end, for kRows rows and kPanels panels.
@@ -136,7 +136,7 @@ WOQ_INLINE void multiply_tile(const Product& p, int row, int panel, int k_begin,
   // its own. That code must have no branch, or GCC keeps the sums in memory.
   constexpr bool kOffsetsInLine = Source::kDecodes && kPanels > 2;
   constexpr bool kZerosInLine = kOffsetsInLine && !Arithmetic::kZerosInOperands;
-  const int block = Source::kPlain ? kMaxBlock : kBlock != 0 ? kBlock : p.block;
+  const int strip = Source::kPlain ? kMaxStrip : kStrip != 0 ? kStrip : p.strip;
   const GroupTile groups = p.b.groups;
   GroupTile stored_groups = groups;  // for the call, or GCC holds it in vector registers
   if (!Source::kPlain) asm volatile("" : "+m"(stored_groups));
@@ -144,10 +144,10 @@ WOQ_INLINE void multiply_tile(const Product& p, int row, int panel, int k_begin,
   const int64_t lda = p.a.lda;
   const std::byte* a = p.a.values + row * lda + k_begin * kValueBytes;
   const std::byte* const a_end = a + (k_end - k_begin) * kValueBytes;
-  const std::byte* x = p.a.blocks + row * lda + (k_begin >> __builtin_ctz(block)) * sizeof(XBlock);
+  const std::byte* x = p.a.strips + row * lda + (k_begin >> __builtin_ctz(strip)) * sizeof(XStrip);
   const CTile c{p.c.values + row * p.c.ldc + panel * kPanel, p.c.ldc};
 
-  for (int k = k_begin; a != a_end; k += block, x += sizeof(XBlock)) {
+  for (int k = k_begin; a != a_end; k += strip, x += sizeof(XStrip)) {
     Vector sums[kChains][kRows][kVectors];
     Rows<kRows> starts(x, lda);
     source.prefetch_rows(starts);
@@ -157,15 +157,15 @@ WOQ_INLINE void multiply_tile(const Product& p, int row, int panel, int k_begin,
       WOQ_UNROLL
       for (int v = 0; v < kVectors; ++v) sums[i / kRows][i % kRows][v] = start;
     }
-    source.begin_block(groups, group_index(groups, panel, k), c);
-    const int64_t bytes = block * kValueBytes;
-    const std::byte* const block_end =
-        a + (kWholeBlocks || Source::kPlain ? bytes : smaller(bytes, a_end - a));
+    source.begin_strip(groups, group_index(groups, panel, k), c);
+    const int64_t bytes = strip * kValueBytes;
+    const std::byte* const strip_end =
+        a + (kWholeStrips || Source::kPlain ? bytes : smaller(bytes, a_end - a));
     WOQ_NO_UNROLL
     do {
       accumulate_step(sums, Rows<kRows>(a, lda), source);
       a += kStep * kValueBytes;
-    } while (a != block_end);
+    } while (a != strip_end);
     WOQ_UNROLL
     for (int i = kRows; i < kChains * kRows; ++i) {
       WOQ_UNROLL
@@ -180,13 +180,13 @@ WOQ_INLINE void multiply_tile(const Product& p, int row, int panel, int k_begin,
 
     const int64_t at = group_index(groups, panel, k);
     if constexpr (Source::kOffsets) {
-      add_block<Terms::kScalesAndOffsets>(sums[0], x, lda, groups, at, c);
+      add_strip<Terms::kScalesAndOffsets>(sums[0], x, lda, groups, at, c);
     } else if (__builtin_expect(!asymmetric, 1)) {
-      add_block<Terms::kScales>(sums[0], x, lda, groups, at, c);
+      add_strip<Terms::kScales>(sums[0], x, lda, groups, at, c);
     } else if (kOffsetsInLine && !has_zeros_to_apply(groups)) {
-      add_block<Terms::kScalesAndOffsets>(sums[0], x, lda, groups, at, c);
+      add_strip<Terms::kScalesAndOffsets>(sums[0], x, lda, groups, at, c);
     } else if (kZerosInLine && groups.offsets == nullptr) {
-      add_block<Terms::kScalesAndZeros>(sums[0], x, lda, groups, at, c);
+      add_strip<Terms::kScalesAndZeros>(sums[0], x, lda, groups, at, c);
     } else {
       Vector stored[kRows][kVectors];
       WOQ_UNROLL
@@ -194,7 +194,7 @@ WOQ_INLINE void multiply_tile(const Product& p, int row, int panel, int k_begin,
         WOQ_UNROLL
         for (int v = 0; v < kVectors; ++v) stored[r][v] = sums[0][r][v];
       }
-      add_asymmetric_block(stored, x, lda, stored_groups, at, c);
+      add_asymmetric_strip(stored, x, lda, stored_groups, at, c);
     }
   }
 }

@@ -23,10 +23,10 @@ class Operands {
     product_.rows = static_cast<int32_t>(call.spec.m);
     product_.panels = static_cast<int32_t>(ceil_div(call.spec.n, kPanel));
     product_.depth = static_cast<int32_t>(round_up(call.spec.k, kernel::kStep));
-    product_.block = numerics.block;
+    product_.strip = numerics.strip;
     // A tile engine has its own loops over Kc, in either order.
     const bool horizontal = engine_.uses_tiles() && call.spec.seed % 2 == 1;
-    product_.kc = engine_.uses_tiles() ? kernel::kMaxBlock : kKc;
+    product_.kc = engine_.uses_tiles() ? kernel::kMaxStrip : kKc;
     product_.order = horizontal ? kernel::LoopOrder::kHorizontal : kernel::LoopOrder::kVertical;
     const int64_t columns = 2 * round_up(horizontal ? call.spec.n : 1, engine_.nr);
     buffer_ = aligned_bytes(columns * product_.kc * engine_.value_bytes);
@@ -50,7 +50,7 @@ class Operands {
   // which must overwrite it, it starts as NaN.
   std::string run(bool fused, Tensor& y) {
     alignas(64) std::array<std::byte, 64> saved{};
-    if (stages_.enter != nullptr) stages_.enter(saved.data(), product_.block);
+    if (stages_.enter != nullptr) stages_.enter(saved.data(), product_.strip);
     if (fused) {
       stages_.fused(product_);
     } else {
@@ -126,25 +126,25 @@ class Operands {
 
   void convert_x(const Numerics& numerics) {
     kernel::Conversion how{};
-    how.block = numerics.block;
+    how.strip = numerics.strip;
     how.codes_per_word = per_word();
     how.bias = stages_.bias;
     how.unit = stages_.unit;
     how.reach = stages_.reach;
     how.guard_ratio = numerics.guard_ratio;
     how.power_of_two = numerics.power_of_two;
-    // Each row has its values, then its blocks, then a line of poison.
+    // Each row has its values, then its strips, then a line of poison.
     const int64_t values = int64_t{kKc} * engine_.value_bytes;
-    const int64_t lda = values + kKc / kernel::kStep * int64_t{sizeof(kernel::XBlock)} + 64;
+    const int64_t lda = values + kKc / kernel::kStep * int64_t{sizeof(kernel::XStrip)} + 64;
     a_ = aligned_bytes(padded_rows() * lda);
     for (int32_t m = 0; m < product_.rows; ++m) {
       std::vector<float> x(product_.depth);
       for (int64_t k = 0; k < call_.spec.k; ++k) x[k] = static_cast<float>(call_.x.get(m, k));
       std::byte* row = a_.data() + m * lda;
-      auto* blocks = reinterpret_cast<kernel::XBlock*>(row + values);
+      auto* strips = reinterpret_cast<kernel::XStrip*>(row + values);
       auto& outliers = outliers_.emplace_back(product_.depth);
       outliers.resize(
-          stages_.convert(x.data(), product_.depth, how, row, blocks, outliers.data()).outliers);
+          stages_.convert(x.data(), product_.depth, how, row, strips, outliers.data()).outliers);
     }
     product_.a = {a_.data(), a_.data() + values, lda};
   }

@@ -122,7 +122,7 @@ TEST_P(Accuracy, WideRowsHaveTheTypicalErrorOfTheirPrecision) {
 }
 
 // W is the identity, so y is x as the kernels saw it. Without the guard, the small values of a
-// block would lose bits that x's own type has.
+// strip would lose bits that x's own type has.
 TEST_P(Accuracy, TheGuardKeepsSmallValuesExactWhenTheyAreTheMajority) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     const int digits = dtype == DType::kBFloat16 ? 8 : 11;

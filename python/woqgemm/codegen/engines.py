@@ -54,7 +54,7 @@ FP32 = Arithmetic("fp32", 0, 4, "kFp32Unit")
 INT16 = Arithmetic("int16", 1, 2, "kIntegerUnit", "kInt16Bias")
 INT8 = Arithmetic("int8", 2, 1, "kIntegerUnit", "kUint8Bias")
 BF16 = Arithmetic("bf16", 3, 2, "kBf16Unit", converter="activations_bf16")
-# Scales, zero points and offsets go into the operands, instead of onto each block's sums.
+# Scales, zero points and offsets go into the operands, instead of onto each strip's sums.
 FOLDED_BF16 = replace(BF16, name="folded_bf16", id=4)
 FOLDED_INT16 = replace(INT16, name="folded_int16", id=5)
 FOLDED_INT8 = replace(INT8, name="folded_int8", id=6)
@@ -71,7 +71,7 @@ class Engine:
     mr: int  # the tile of the L1-buffer kernel
     nr: int
     register_panels: tuple[int, ...]  # of the few-row kernel's tiles, for 1, 2, ... rows
-    max_block: int = 128  # values of x that share a scale
+    max_strip: int = 128  # values of x that share a scale
     min_rows: int = 1
     takes_zeros: bool = True
     unit: str = "vector_engine"  # the file in templates/units/ that joins its stages
@@ -151,7 +151,7 @@ def _avx512(isa: Isa, arithmetic: Arithmetic, formats: tuple[str, ...], speed: i
     """6 x 4 accumulators take 10 loads for 24 multiplies. So wide an fp32 buffer would fill L1."""
     mr, nr = (8, 32) if arithmetic is FP32 else (6, 64)
     engine = Engine(isa, arithmetic, formats, speed, mr, nr, (4, 4, 4, 4))
-    return replace(engine, max_block=32) if arithmetic is INT8 and not isa.vnni else engine
+    return replace(engine, max_strip=32) if arithmetic is INT8 and not isa.vnni else engine
 
 
 def _folded(engine: Engine) -> Engine:
@@ -176,7 +176,7 @@ _UNFOLDED = (
     Engine(_PORTABLE, FP32, _ALL, 4, 3, 16, (1, 1)),
     Engine(_AVX2, FP32, _ALL, 15, 6, 16, (4, 2, 1, 1)),
     Engine(_AVX2, INT16, _WORDS, 22, 6, 16, (4, 2, 1, 1)),
-    Engine(_AVX2, INT8, _SMALL, 36, 6, 16, (4, 2, 1, 1), max_block=32),
+    Engine(_AVX2, INT8, _SMALL, 36, 6, 16, (4, 2, 1, 1), max_strip=32),
     # An ISA has no row for an arithmetic that it does no faster than the ISA which it extends.
     Engine(_AVX_VNNI, INT16, _WORDS, 29, 6, 16, (4, 2, 1, 1)),
     Engine(_AVX_VNNI, INT8, _BYTES, 44, 6, 16, (4, 2, 1, 1)),

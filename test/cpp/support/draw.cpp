@@ -115,7 +115,7 @@ Plan vary_plan(Random& random, Plan plan) {
   if (random.one_in(2)) plan.mc = few(random.pick({1, engine.mr}));
   if (random.one_in(4)) plan.m_chunk = few(plan.mc);
   if (random.one_in(2)) plan.nc = few(random.pick({kernel::kPanel, engine.nr}));
-  if (random.one_in(2)) plan.kc = few(kernel::kMaxBlock);
+  if (random.one_in(2)) plan.kc = few(kernel::kMaxStrip);
   if (random.one_in(2)) plan.fused_rows = random.pick({0, plan.mc});
   plan.order = random.pick({kernel::LoopOrder::kVertical, kernel::LoopOrder::kHorizontal});
   plan.split_k = random.one_in(2);

@@ -87,15 +87,15 @@ struct Permissions {
 
   double weight_u = 0;   // relative to a weight's size
   double x_u = 0;        // relative to a value of x
-  double integer_u = 0;  // relative to the largest value in a block of x
-  double sum_u = 0;      // relative to the sum of the magnitudes in a block of x
+  double integer_u = 0;  // relative to the largest value in a strip of x
+  double sum_u = 0;      // relative to the sum of the magnitudes in a strip of x
   double fold_u = 0;     // relative to a weight's top
   bool checked = false;  // the sums are
   double guard = kInf;   // that value is at most this many times the third largest non-zero one
 };
 
-// The largest value that a rounded block made from these values can have.
-double largest_in_block(const double* begin, const double* end, double guard) {
+// The largest value that a rounded strip made from these values can have.
+double largest_in_strip(const double* begin, const double* end, double guard) {
   double magnitudes[128];
   double* last = magnitudes;
   for (const double* x = begin; x != end; ++x) {
@@ -107,16 +107,16 @@ double largest_in_block(const double* begin, const double* end, double guard) {
   return std::min(magnitudes[0], third[-1] * guard);
 }
 
-// How far each value of a row may move when it is rounded to an integer. A block is an aligned run
+// How far each value of a row may move when it is rounded to an integer. A strip is an aligned run
 // of 16 to 128 values; under g_idx it may be any of the row's.
 std::vector<double> rounding_errors(const double* x, int64_t k, const Permissions& may,
                                     bool permuted) {
   std::vector<double> largest(k);
   if (may.integer_u == 0) return largest;
-  for (int64_t block = 16; block <= 128; block *= 2) {
-    for (int64_t start = 0; start < k; start += block) {
-      const int64_t end = std::min(start + block, k);
-      const double top = largest_in_block(x + start, x + end, permuted ? kInf : may.guard);
+  for (int64_t strip = 16; strip <= 128; strip *= 2) {
+    for (int64_t start = 0; start < k; start += strip) {
+      const int64_t end = std::min(start + strip, k);
+      const double top = largest_in_strip(x + start, x + end, permuted ? kInf : may.guard);
       double sum = 0;
       for (int64_t i = start; i < end; ++i) sum += std::fmin(std::fabs(x[i]), top);
       const double move = std::max(top * may.integer_u, (permuted ? 128 * top : sum) * may.sum_u);
@@ -137,11 +137,11 @@ double after_check(double error, double share, double size) {
   return share < 1 ? std::fmin(error, share / (1 - share) * size) : error;
 }
 
-// Takes the top of each weight's group to that of its block of 128, but to no more than 8 times it.
+// Takes the top of each weight's group to that of its strip of 128, but to no more than 8 times it.
 void spread_tops(double* tops, int64_t k, bool permuted) {
-  const int64_t block = permuted ? k : 128;
-  for (int64_t start = 0; start < k; start += block) {
-    double* const end = tops + std::min(start + block, k);
+  const int64_t strip = permuted ? k : 128;
+  for (int64_t start = 0; start < k; start += strip) {
+    double* const end = tops + std::min(start + strip, k);
     double most = 0;
     for (const double* top = tops + start; top != end; ++top) most = std::fmax(most, *top);
     for (double* top = tops + start; top != end; ++top) *top = std::fmin(most, 8 * *top);

@@ -97,7 +97,7 @@ void Runner::run_public() {
 
 std::string to_string(const Plan& plan) {
   std::ostringstream out;
-  out << label(*plan.numerics.engine) << " block=" << plan.numerics.block
+  out << label(*plan.numerics.engine) << " strip=" << plan.numerics.strip
       << " segments=" << plan.numerics.segments << " m_chunk=" << plan.m_chunk << " mc=" << plan.mc
       << " nc=" << plan.nc << " kc=" << plan.kc << " fused_rows=" << plan.fused_rows
       << (plan.order == kernel::LoopOrder::kVertical ? " vertical" : " horizontal")
