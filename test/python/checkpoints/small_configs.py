@@ -74,6 +74,27 @@ _UNSET = {
     "vocab_size": _VOCAB,
     "vocabulary_map": {"<image>": 5},
 }
+# What shrinking gets wrong in a decoder: mostly, a hybrid is left with one kind of layer.
+_HYBRID = ["linear_attention", "full_attention"]
+_DECODER_CHANGES = {
+    "bamba": {"attn_layer_indices": [1]},
+    "granitemoehybrid": {"layer_types": _HYBRID},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "recurrent_gemma": {"num_hidden_layers": 3, "lru_width": 64},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "mamba2": {"num_heads": 4},
+    "kimi_linear": {"num_experts_per_token": 2},
+    "xmod": {"default_language": "en_XX"},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+    "gemma3n_text": {
+        "num_hidden_layers": 3,
+        "num_kv_shared_layers": 1,
+        "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+        "activation_sparsity_pattern": [0.9, 0.0, 0.0],
+        "intermediate_size": 96,
+    },
+    "hrm_text": {"num_hidden_layers": 2, "num_layers_per_stack": None},
+}
 _DERIVED = (
     "transformers_version",
     "out_features",
@@ -164,10 +185,10 @@ def output(model, inputs):
     return next(t for t in leaves if isinstance(t, torch.Tensor) and t.is_floating_point())
 
 
-def _build(kind, rules, classes=CLASSES):
+def _build(kind, rules, classes=CLASSES, **changes):
     config_class, model_class = transformers.CONFIG_MAPPING[kind], classes[kind]
     model_class = getattr(transformers, model_class)
-    config = config_class.from_dict(_shrunk(config_class().to_dict(), rules))
+    config = config_class.from_dict(_shrunk(config_class().to_dict(), rules) | changes)
     if model_class.config_class is not config_class and hasattr(config, "text_config"):
         config = config.text_config
     with torch.device("meta"), no_init_weights():
@@ -196,7 +217,7 @@ def small_decoder(kind, generate):
     failure = None
     for rules in (_COUNTS | _WIDTHS, _COUNTS | _ONE_HEAD, _COUNTS):
         try:
-            model = _build(kind, _WINDOWS | rules, DECODERS)
+            model = _build(kind, _WINDOWS | rules, DECODERS, **_DECODER_CHANGES.get(kind, {}))
             if generate(model).isfinite().all():
                 return model
         except Exception as error:  # a config or a model may raise anything for a bad size
