@@ -67,15 +67,14 @@ struct Ahead {
 };
 
 // What a loop can do to each element. The operands are a, b and c, and a comparison gives 0 or 1.
-#define WOQ_LOOP_OPERATIONS(X)                                                                \
-  X(copy)                                                                                     \
-  X(add)                                                                                      \
-  X(subtract)                                                                                 \
-  X(multiply)                                                                                 \
-  X(divide) X(multiply_add)                                         /* a * b + c */           \
-      X(maximum) X(minimum) X(less) X(less_equal) X(equal) X(where) /* a ? b : c */           \
-      X(exp) X(log) X(log1p) X(sqrt) X(rsqrt) X(sigmoid) X(silu) X(tanh) X(gelu) X(gelu_tanh) \
-          X(sum) /* of a, or of a * b */ X(largest) X(add_integers)
+// multiply_add is a * b + c, where is a ? b : c, and sum is of a, or of a * b.
+// clang-format off
+#define WOQ_LOOP_OPERATIONS(X)                                                            \
+  X(copy) X(add) X(subtract) X(multiply) X(divide) X(multiply_add)                        \
+  X(maximum) X(minimum) X(less) X(less_equal) X(equal) X(where)                           \
+  X(exp) X(log) X(log1p) X(sqrt) X(rsqrt) X(sigmoid) X(silu) X(tanh) X(gelu) X(gelu_tanh) \
+  X(sum) X(largest) X(add_integers)
+// clang-format on
 
 #define WOQ_ENUMERATOR(name) name,
 enum class Operation : int32_t { WOQ_LOOP_OPERATIONS(WOQ_ENUMERATOR) };
