@@ -65,8 +65,15 @@ def test_eight_threads_share_one_layer(format, mode):
 
 
 def test_the_process_has_one_openmp_runtime():
-    woq_linear(torch.randn(64, 512), random_weight("int8", 512, 512))
-    files = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    maps = run_python(  # other tests import libraries that bring their own
+        """
+        import torch, woqgemm
+
+        woqgemm.woq_linear(torch.randn(64, 512), woqgemm.quantize(torch.randn(512, 512), "int8"))
+        print(open("/proc/self/maps").read().strip())
+        """
+    )
+    files = {line.split()[-1] for line in maps.splitlines()}
     runtimes = [f for f in files if Path(f).name.startswith(("libgomp", "libomp", "libiomp"))]
     assert len(runtimes) == 1, runtimes
 

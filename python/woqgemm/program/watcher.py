@@ -112,11 +112,15 @@ class Watcher:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         previous: Any = sys.getprofile()
+        was_collecting = gc.isenabled()
+        gc.disable()  # or any object's finalizer could run, and count as the module's code
         sys.setprofile(self._on_event)
         try:
             yield
         finally:
             sys.setprofile(None)
+            if was_collecting:
+                gc.enable()
             # cProfile's hook is no callable, and cannot be given back.
             previous.enable() if hasattr(previous, "enable") else sys.setprofile(previous)
 

@@ -1,7 +1,9 @@
 """A model with programs, against its twin: transformers' own but for the linear layers."""
 
 import copy
+import gc
 import inspect
+import os
 import pickle
 import weakref
 
@@ -155,6 +157,28 @@ def test_compile_makes_programs_for_shapes_that_recur(kind, tmp_path):
             torch.testing.assert_close(fast(**inputs)[0], plain(**inputs)[0], atol=3e-5, rtol=0)
         assert has_program(fast) == (call >= layers.RECURRENCES)
     assert not has_program(plain)
+
+
+def test_collecting_garbage_does_not_disturb_a_recording():
+    class Litter:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            if os.getpid() in littering:
+                Litter()
+
+    fast, _ = twins("llama")
+    littering, thresholds = {os.getpid()}, gc.get_threshold()
+    Litter()
+    gc.set_threshold(20, 10**6, 10**6)
+    try:
+        first = tiny_models.logits(fast)
+    finally:
+        littering.clear()
+        gc.set_threshold(*thresholds)
+    assert has_program(fast) and gc.isenabled()
+    assert torch.equal(first, tiny_models.logits(fast))
 
 
 def has_program(model):
