@@ -1,6 +1,7 @@
 # The executor of recorded programs, and its steps. The operators and the tests are its users.
 add_library(woq_program STATIC
-  attention.cpp critical_path.cpp executor.cpp experts.cpp loop.cpp parse.cpp stages.cpp top.cpp)
+  attention.cpp critical_path.cpp executor.cpp experts.cpp loop.cpp parse.cpp product.cpp
+  stages.cpp top.cpp)
 target_link_libraries(woq_program PUBLIC woq_core)
 
 # Compiles the kernels once more, into the table `isa`_stages. More arguments are compiler flags.

@@ -6,8 +6,8 @@
 #include "base/parallel.h"
 #include "program/experts.h"
 #include "program/loop.h"
+#include "program/product.h"
 #include "program/top.h"
-#include "runtime/run.h"
 
 namespace woq::program {
 namespace {
@@ -62,25 +62,7 @@ class Leader {
 
   void operator()(const ProductStep& step) {
     team_.read_ahead(++next_weights_);
-    weights_.clear();
-    layers_.assign(step.linears.size(), {});
-    for (const ProductStep::Linear& linear : step.linears) {
-      weights_.emplace_back(address_of(linear.packed, arguments_), linear.packed.sizes[1]);
-    }
-    for (size_t i = 0; i < layers_.size(); ++i) {
-      layers_[i].weights[0] = &weights_[i];
-      layers_[i].biases[0] = matrix(step.linears[i].bias);
-      layers_[i].y = matrix(step.linears[i].y);
-    }
-    Job job;
-    job.x = matrix(step.x);
-    job.layers = layers_.data();
-    job.layer_count = static_cast<int>(layers_.size());
-    job.y_dtype = layers_[0].y.dtype;
-    job.precision = step.arithmetic.precision;
-    job.batch_invariant = step.arithmetic.batch_invariant;
-    job.threads = threads_;
-    run(job);
+    products_.run_step(step, arguments_, stages_, threads_);
   }
 
   void operator()(const ExpertsStep& step) const {
@@ -118,8 +100,7 @@ class Leader {
   const Upcoming* next_weights_;
   const Stages& stages_ = host_stages();
   const int64_t* arguments_ = nullptr;
-  std::vector<WeightView> weights_;
-  std::vector<Layer> layers_;
+  ProductRunner products_;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "program/loop.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 #include "base/memory.h"
@@ -12,10 +13,14 @@
 namespace woq::program {
 namespace {
 
-thread_local Arena local_arena(/*huge_pages=*/false);
+// A loop that needs more, as one over a long prompt's heads does, gives its memory back.
+constexpr int64_t kMostKeptBytes = int64_t{16} << 20;
+thread_local Arena local_arena(/*huge_pages=*/true);
 
 // A page apart, one thread's hardware prefetches do not take another's lines.
 constexpr int64_t kPageBytes = 4096;
+constexpr int64_t kOperationsInARun = int64_t{1} << 18;
+constexpr int64_t kShortColumnBytes = 16;
 
 // Integers do not pass through floats, and a copy within a type keeps its bits.
 bool compute_exactly(const Elements& e) {
@@ -34,6 +39,13 @@ bool compute_exactly(const Elements& e) {
   }
   if (e.operation != Operation::copy || a.dtype != out.dtype) return false;
   const int64_t size = size_of(a.dtype);
+  // A short column that is dense on both sides, such as a convolution's window, moves at once.
+  if (e.rows * size == kShortColumnBytes && a.row_stride == size && out.row_stride == size) {
+    for (int64_t col = 0; col < e.cols; ++col) {
+      std::memmove(at(out, 0, col), at(a, 0, col), kShortColumnBytes);
+    }
+    return true;
+  }
   // Vectors are faster at filling and at transposing, and they keep fp32's bits too.
   if (a.dtype == DType::kFloat32 && (a.col_stride != size || out.col_stride != size)) return false;
   for (int64_t row = 0; row < e.rows; ++row) {
@@ -63,7 +75,8 @@ class Chunk {
                       sizes[rank - 2],
                       sizes[rank - 1],
                       first_matrix(instruction.out, instruction),
-                      {}};
+                      {},
+                      instruction.operands[0].sizes[rank - 1]};
     for (int i = 0; i < instruction.operand_count; ++i) {
       elements.operands[i] = first_matrix(instruction.operands[i], instruction);
     }
@@ -77,7 +90,7 @@ class Chunk {
     if (operand.place == Place::kLocal) {
       data = local_ + operand.offset;
     } else if (operand.place == Place::kConstant) {
-      data = reinterpret_cast<std::byte*>(const_cast<int64_t*>(&operand.offset));
+      data = constant_of(operand);
     } else {
       const int dimension = instruction.part_dimension;
       data = address_of(operand, arguments_) +
@@ -118,14 +131,23 @@ void run_loop(const LoopStep& loop, const int64_t* arguments, const Stages& stag
   const Load load = load_of(loop);
   const int used = load.threads(threads);
   const int64_t local_bytes = round_up(loop.local_bytes, kPageBytes) + kPageBytes;
-  std::byte* const locals = local_arena.reserve(used * local_bytes);
-  // In fixed runs, so that a thread finds its part of the last loop's results in its own cache.
+  Arena passing(/*huge_pages=*/true);
+  const int64_t bytes = used * local_bytes;
+  std::byte* const locals = (bytes > kMostKeptBytes ? passing : local_arena).reserve(bytes);
+  // Short tasks go in fixed runs, so that a thread finds its part of the last loop's results in its
+  // own cache. Long ones go to whichever thread is free, since cores differ in speed.
+  const int64_t runs = std::clamp<int64_t>(load.operations / kOperationsInARun, used,
+                                           std::max<int64_t>(load.tasks, used));
+  std::atomic<int64_t> taken{0};
   run_team(used, threads, [&](Teammate self) {
-    const Span mine = share_of(load.tasks, self.index, self.team_size);
-    for (int64_t task = mine.begin; task < mine.end; ++task) {
-      const Span parts{task * loop.chunk, std::min((task + 1) * loop.chunk, loop.parts)};
-      const Chunk chunk(parts, arguments, locals + self.index * local_bytes, stages);
-      for (const Instruction& instruction : loop.instructions) chunk.run(instruction);
+    const int64_t count = runs > used ? runs : self.team_size;
+    for (int64_t run = self.index; run < count; run = self.team_size + taken++) {
+      const Span mine = share_of(load.tasks, run, count);
+      for (int64_t task = mine.begin; task < mine.end; ++task) {
+        const Span parts{task * loop.chunk, std::min((task + 1) * loop.chunk, loop.parts)};
+        const Chunk chunk(parts, arguments, locals + self.index * local_bytes, stages);
+        for (const Instruction& instruction : loop.instructions) chunk.run(instruction);
+      }
     }
   });
 }

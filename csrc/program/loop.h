@@ -7,12 +7,6 @@
 
 namespace woq::program {
 
-// The memory of an operand that is an argument.
-inline std::byte* address_of(const Operand& operand, const int64_t* arguments) {
-  return reinterpret_cast<std::byte*>(  // NOLINT(*-no-int-to-ptr)
-      arguments[operand.slot] + operand.offset);
-}
-
 void run_loop(const LoopStep& loop, const int64_t* arguments, const Stages& stages, int threads);
 Load load_of(const LoopStep& loop);
 

@@ -1,6 +1,7 @@
 // A program as text: words between white space. python/woqgemm/program/ writes it.
 //
 //   step:        product PRECISION INVARIANT x COUNT (packed bias y)...
+//                        and where y is local, its epilogue: COUNT instruction...
 //                experts PRECISION INVARIANT GATE ALPHA LIMIT x index weights packed extents
 //                        bias bias bias y
 //                attention SCALE SOFTCAP CAUSAL q k v mask sinks out
@@ -36,6 +37,7 @@ constexpr std::string_view kOperationNames[] = {WOQ_LOOP_OPERATIONS(WOQ_NAME)};
 
 constexpr int kDescribingArguments = 9;
 constexpr int64_t kMostItems = int64_t{1} << 20;
+constexpr int64_t kMostLocalBytes = int64_t{1} << 40;
 
 class Parser {
  public:
@@ -134,9 +136,22 @@ class Parser {
   Arithmetic arithmetic() { return {precision_named("precision", word()), flag()}; }
 
   ProductStep product() {
-    ProductStep step{arithmetic(), matrix(), {}};
+    ProductStep step{arithmetic(), matrix(), {}, {}};
     step.linears.resize(between(1, kMostItems));
     for (ProductStep::Linear& linear : step.linears) linear = {matrix(), matrix(), matrix()};
+    if (step.linears[0].y.place != Place::kLocal) return step;
+    step.epilogue = instructions(1);
+    bool fits = step.linears.size() <= 2;
+    for (size_t i = 0; i < step.linears.size(); ++i) {
+      fits &= step.linears[i].y.offset == static_cast<int64_t>(i);
+    }
+    for (const Instruction& one : step.epilogue) {
+      fits &= one.operation < Operation::sum && one.out.rank == 2;
+      for (const Operand& o : {one.out, one.operands[0], one.operands[1], one.operands[2]}) {
+        fits &= o.place != Place::kLocal || (o.offset >= 0 && o.offset < ProductStep::kMostBuffers);
+      }
+    }
+    if (!fits) refuse("the program has an epilogue that a product cannot take");
     return step;
   }
 
@@ -146,24 +161,46 @@ class Parser {
     return gate_named(name, alpha, real());
   }
 
-  LoopStep loop() {
-    LoopStep step{between(1, INT64_MAX), between(1, INT64_MAX), between(0, INT32_MAX), 0, {}};
-    step.instructions.resize(between(1, kMostItems));
-    for (Instruction& one : step.instructions) {
+  std::vector<Instruction> instructions(int64_t parts) {
+    std::vector<Instruction> all(between(1, kMostItems));
+    for (Instruction& one : all) {
       one.operation = static_cast<Operation>(choice(kOperationNames));
-      one.part_dimension = static_cast<int32_t>(between(step.parts > 1 ? 0 : -1, kMaxRank - 1));
+      one.part_dimension = static_cast<int32_t>(between(parts > 1 ? 0 : -1, kMaxRank - 1));
       one.operand_count = static_cast<int32_t>(between(1, 3));
       one.out = operand(2, kMaxRank);
       for (int i = 0; i < one.operand_count; ++i) {
         one.operands[i] = operand(one.out.rank, one.out.rank);
       }
       if (one.out.rank == 0 ||
-          (one.part_dimension >= 0 && one.out.sizes[one.part_dimension] != step.parts)) {
-        refuse("an instruction of the program does not have its loop's ", step.parts, " parts");
+          (one.part_dimension >= 0 && one.out.sizes[one.part_dimension] != parts)) {
+        refuse("an instruction of the program does not have its loop's ", parts, " parts");
       }
+      if (one.operation >= Operation::matrix_product) check_matrices(one);
+    }
+    return all;
+  }
+
+  static void check_matrices(const Instruction& one) {
+    const int last = one.out.rank - 1;
+    const Operand &a = one.operands[0], &b = one.operands[1];
+    const auto has_dense_floats = [&](const Operand& m) {
+      return m.dtype == DType::kFloat32 && m.strides[last] == 4 && m.sizes[last] % kMatrixCols == 0;
+    };
+    if (a.dtype != DType::kFloat32 || !has_dense_floats(b) || !has_dense_floats(one.out)) {
+      refuse("the program has a matrix whose rows are not whole vectors of float32");
+    }
+  }
+
+  LoopStep loop() {
+    LoopStep step{between(1, INT64_MAX), between(1, INT64_MAX), between(0, kMostLocalBytes), 0, {}};
+    step.instructions = instructions(step.parts);
+    for (const Instruction& one : step.instructions) {
+      const int rank = one.out.rank;
       int64_t elements = 1;
-      for (int i = 0; i < one.out.rank; ++i) elements *= one.out.sizes[i];
-      step.operations += elements;
+      for (int i = 0; i < rank; ++i) elements *= one.out.sizes[i];
+      // Eight multiply-adds of a matrix take as long as one pointwise operation.
+      const bool has_depth = one.operation >= Operation::matrix_product;
+      step.operations += has_depth ? elements * one.operands[0].sizes[rank - 1] / 8 : elements;
     }
     return step;
   }

@@ -36,13 +36,37 @@ struct Operand {
   int64_t strides[kMaxRank] = {};
 };
 
+// The memory of an operand that is an argument, and of one that is a constant.
+inline std::byte* address_of(const Operand& operand, const int64_t* arguments) {
+  return reinterpret_cast<std::byte*>(  // NOLINT(*-no-int-to-ptr)
+      arguments[operand.slot] + operand.offset);
+}
+inline std::byte* constant_of(const Operand& operand) {
+  return reinterpret_cast<std::byte*>(const_cast<int64_t*>(&operand.offset));
+}
+
 struct Arithmetic {
   Precision precision;
   bool batch_invariant;
 };
 
+// All operands have out's sizes, but for the last two of an operation on matrices. Those two
+// dimensions are a Stages::compute.
+struct Instruction {
+  Operation operation;
+  int32_t part_dimension;  // the one that the loop's parts divide, or -1
+  int32_t operand_count;
+  Operand out, operands[3];
+};
+
 // y = x W^T + bias for each of the weights, which share one conversion of x.
+//
+// With an epilogue there are one or two weights of one shape, and pointwise instructions take each
+// tile of their results. A local operand's offset is then the number of a buffer, and each y is the
+// buffer with its weight's number.
 struct ProductStep {
+  static constexpr int kMostBuffers = 12;
+
   struct Linear {
     Operand packed, bias, y;
   };
@@ -50,6 +74,7 @@ struct ProductStep {
   Arithmetic arithmetic;
   Operand x;
   std::vector<Linear> linears;
+  std::vector<Instruction> epilogue;
 };
 
 // See experts.h.
@@ -74,14 +99,6 @@ struct AppendStep {
 struct TopStep {
   bool sorted;
   Operand x, values, columns;
-};
-
-// All operands have out's sizes. The last two dimensions are a Stages::compute.
-struct Instruction {
-  Operation operation;
-  int32_t part_dimension;  // the one that the loop's parts divide, or -1
-  int32_t operand_count;
-  Operand out, operands[3];
 };
 
 // Instructions of which no part depends on another part. A thread runs all of them on `chunk` parts

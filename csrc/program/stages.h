@@ -67,18 +67,22 @@ struct Ahead {
 };
 
 // What a loop can do to each element. The operands are a, b and c, and a comparison gives 0 or 1.
-// multiply_add is a * b + c, where is a ? b : c, and sum is of a, or of a * b.
+// multiply_add is a * b + c, where is a ? b : c, and sum is of a, or of a * b. The last two take
+// matrices: a b, and the x with a x = b, where a is taken as lower triangular with a diagonal of 1.
 // clang-format off
 #define WOQ_LOOP_OPERATIONS(X)                                                            \
   X(copy) X(add) X(subtract) X(multiply) X(divide) X(multiply_add)                        \
   X(maximum) X(minimum) X(less) X(less_equal) X(equal) X(where)                           \
   X(exp) X(log) X(log1p) X(sqrt) X(rsqrt) X(sigmoid) X(silu) X(tanh) X(gelu) X(gelu_tanh) \
-  X(sum) X(largest) X(add_integers)
+  X(sum) X(largest) X(add_integers) X(matrix_product) X(solve_lower)
 // clang-format on
 
 #define WOQ_ENUMERATOR(name) name,
 enum class Operation : int32_t { WOQ_LOOP_OPERATIONS(WOQ_ENUMERATOR) };
 #undef WOQ_ENUMERATOR
+
+// Matrices are fp32. The rows of b and of the result are dense, and a multiple of this long.
+inline constexpr int kMatrixCols = 16;
 
 // A matrix of any strides, which count bytes. Integers are read as floats, and only uint8 among
 // them is written.
@@ -98,6 +102,7 @@ struct Elements {
   int64_t cols;
   Strided out;
   Strided operands[3];
+  int64_t depth = 0;  // of a matrix product: a has this many columns, and b this many rows
 };
 
 // GELU by tanh is x * (1 + tanh(u)) / 2, which is x * sigmoid(2u). These are 2u's terms.

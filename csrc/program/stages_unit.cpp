@@ -37,6 +37,7 @@ constexpr int kLanes = WOQ_LANES;
 
 #include "program/values.h"
 #include "program/functions.h"
+#include "program/matrices.h"
 #include "program/elements.h"
 #include "program/attend_few.h"
 #include "program/attend_many.h"

@@ -22,6 +22,9 @@ WOQ_INLINE int64_t float_bytes(const Strided& m) { return m.dtype == DType::kFlo
 WOQ_INLINE bool has_dense_rows(const Strided& m) {
   return m.dtype <= DType::kFloat16 && m.col_stride == float_bytes(m);
 }
+WOQ_INLINE bool has_rows_to_load(const Strided& m) {
+  return has_dense_rows(m) && m.dtype != DType::kFloat16;
+}
 WOQ_INLINE bool is_transposed(const Strided& m) {
   return m.dtype <= DType::kFloat16 && m.row_stride == float_bytes(m) &&
          m.col_stride > m.row_stride;
@@ -36,7 +39,7 @@ struct Block {
   std::byte* in(const Strided& m) const { return m.data + row * m.row_stride + col * m.col_stride; }
 
   bool is_whole_vectors_in(const Strided& m) const {
-    return has_dense_rows(m) && m.dtype != DType::kFloat16 && cols % kLanes == 0;
+    return has_rows_to_load(m) && cols % kLanes == 0;
   }
   bool is_whole_squares_in(const Strided& m) const {
     return is_transposed(m) && rows % kLanes == 0 && cols % kLanes == 0;
@@ -69,8 +72,11 @@ void read_rows(const Strided m, const Block block, float padding, float* to) {
     return with_type(m.dtype, [&](auto type) {
       for_squares(block, [&](int64_t row, int64_t col) {
         VF square[kLanes];
-        for (int i = 0; i < kLanes; ++i)
-          square[i] = type.read(first + (col + i) * m.col_stride, row);
+        for (int i = 0; i < kLanes; ++i) {
+          const std::byte* const column = first + (col + i) * m.col_stride;
+          square[i] = type.read(column, row);
+          prefetch_to_l2(column, 2 * kLineBytes);  // these are too many streams for the hardware
+        }
         transpose_lanes(square);
         for (int i = 0; i < kLanes; ++i) store(to + (row + i) * padded + col, square[i]);
       });
@@ -149,45 +155,52 @@ void write_rows(const float* from, const Block block, const Strided m) {
   });
 }
 
-// One row of an operand. Its branches go the same way for the whole of an operation.
+// One row of an operand. Without kMayBeBf16 it takes no branch for a vector.
+template <bool kMayBeBf16>
 class Row {
  public:
-  WOQ_INLINE Row(const Rows& rows, int64_t row)
-      : rows_(rows),
-        data_(rows.data + row * rows.stride),
-        held_(rows.uniform ? splat(load<float>(data_)) : VF{}) {}
+  // `held` is a vector's worth of memory, for a uniform row.
+  WOQ_INLINE Row(const Rows& rows, int64_t row, VF& held)
+      : data_(rows.data + row * rows.stride), kept_(rows.uniform ? 0 : -1), is_bf16_(rows.is_bf16) {
+    if (!rows.uniform) return;
+    held = splat(load<float>(data_));
+    data_ = reinterpret_cast<const std::byte*>(&held);
+  }
 
   WOQ_INLINE VF operator[](int64_t i) const {
-    return rows_.uniform ? held_ : rows_.is_bf16 ? Bf16::read(data_, i) : Fp32::read(data_, i);
+    return kMayBeBf16 && is_bf16_ ? Bf16::read(data_, i) : Fp32::read(data_, i & kept_);
   }
 
  private:
-  const Rows& rows_;
   const std::byte* data_;
-  VF held_;
+  int64_t kept_;  // the bits of an index that count
+  bool is_bf16_;
 };
 
 // Loads of what `fn` does not use are compiled away.
-template <typename Fn>
+template <bool kMayBeBf16, typename Fn>
 WOQ_INLINE void map_rows(const Rows (&in)[3], int64_t rows, int64_t cols, const Rows out,
                          const Fn& fn) {
   const Rows first = in[0], second = in[1], third = in[2];
+  VF held_a, held_b, held_c;
   for (int64_t row = 0; row < rows; ++row) {
-    const Row a(first, row), b(second, row), c(third, row);
+    const Row<kMayBeBf16> a(first, row, held_a), b(second, row, held_b), c(third, row, held_c);
     std::byte* const to = out.data + row * out.stride;
     for (int64_t i = 0; i < cols; i += kLanes) {
       const VF result = fn(a[i], b[i], c[i]);
-      out.is_bf16 ? Bf16::write(to, i, result) : Fp32::write(to, i, result);
+      kMayBeBf16&& out.is_bf16 ? Bf16::write(to, i, result) : Fp32::write(to, i, result);
     }
   }
 }
 
+template <bool kMayBeBf16>
 void map(Operation operation, const Rows (&in)[3], int64_t rows, int64_t cols, const Rows& out) {
   const VF one = splat(1.0F);
-#define WOQ_CASE(name, result)           \
-  case Operation::name:                  \
-    return map_rows(in, rows, cols, out, \
-                    [&](VF a, [[maybe_unused]] VF b, [[maybe_unused]] VF c) { return result; })
+#define WOQ_CASE(name, result)   \
+  case Operation::name:          \
+    return map_rows<kMayBeBf16>( \
+        in, rows, cols, out,     \
+        [&](VF a, [[maybe_unused]] VF b, [[maybe_unused]] VF c) { return result; })
   switch (operation) {
     WOQ_CASE(copy, a);
     WOQ_CASE(add, a + b);
@@ -220,16 +233,29 @@ void map(Operation operation, const Rows (&in)[3], int64_t rows, int64_t cols, c
 class Computation {
  public:
   explicit Computation(const Elements& elements) : e_(elements) {
-    bool transposes = is_transposed(e_.out);
-    for (int i = 0; i < e_.operand_count; ++i) transposes |= is_transposed(e_.operands[i]);
+    bool in_place = e_.operation >= Operation::sum || has_rows_to_load(e_.out);
+    for (int i = 0; i < e_.operand_count; ++i) {
+      const Strided& m = e_.operands[i];
+      reads_down_ |= is_transposed(m);
+      in_place &= has_rows_to_load(m) || (m.col_stride == 0 && m.dtype == DType::kFloat32);
+    }
+    const bool transposes = reads_down_ || is_transposed(e_.out);
     const bool in_squares = transposes && e_.rows >= kLanes && e_.operation < Operation::sum;
     block_cols_ = smaller(e_.cols, in_squares ? kBlockFloats / 16 : kBlockFloats);
-    block_rows_ = smaller(kBlockRows, kBlockFloats / Block{0, 0, 0, block_cols_}.padded());
+    // In place, only a row's last partial vector goes through a buffer.
+    const int64_t buffered = in_place ? kLanes : Block{0, 0, 0, block_cols_}.padded();
+    block_rows_ = smaller(kBlockRows, kBlockFloats / buffered);
   }
 
+  // In the order of the operands' memory.
   void map_elements() {
-    for (int64_t row = 0; row < e_.rows; row += block_rows_) {
-      for (int64_t col = 0; col < e_.cols; col += block_cols_) map_block(block_at(row, col));
+    const int64_t band = reads_down_ ? e_.rows : block_rows_;
+    for (int64_t first = 0; first < e_.rows; first += band) {
+      for (int64_t col = 0; col < e_.cols; col += cols_at(col)) {
+        for (int64_t row = first; row < first + band; row += block_rows_) {
+          map_block(block_at(row, col));
+        }
+      }
     }
   }
 
@@ -241,7 +267,7 @@ class Computation {
       const int64_t rows = block_at(row, 0).rows;
       VF totals[kBlockRows];
       for (int64_t i = 0; i < rows; ++i) totals[i] = splat(start);
-      for (int64_t col = 0; col < e_.cols; col += block_cols_) {
+      for (int64_t col = 0; col < e_.cols; col += cols_at(col)) {
         const Block block = block_at(row, col);
         read(block, start);
         for (int64_t i = 0; i < rows; ++i) {
@@ -258,8 +284,14 @@ class Computation {
   }
 
  private:
+  // A row's last partial vector is a block of its own.
+  int64_t cols_at(int64_t col) const {
+    const int64_t cols = smaller(block_cols_, e_.cols - col);
+    return cols > kLanes ? cols / kLanes * kLanes : cols;
+  }
+
   Block block_at(int64_t row, int64_t col) const {
-    return {row, col, smaller(block_rows_, e_.rows - row), smaller(block_cols_, e_.cols - col)};
+    return {row, col, smaller(block_rows_, e_.rows - row), cols_at(col)};
   }
 
   // An absent operand is 1, so that a sum of a is a sum of a * b.
@@ -273,8 +305,9 @@ class Computation {
   void map_block(const Block& block) {
     read(block, 1);
     const bool in_place = block.is_whole_vectors_in(e_.out);
-    map(e_.operation, in_, block.rows, block.padded(),
-        in_place ? block.rows_in(e_.out) : rows_of(result_, block.padded()));
+    const Rows out = in_place ? block.rows_in(e_.out) : rows_of(result_, block.padded());
+    const bool has_bf16 = out.is_bf16 || in_[0].is_bf16 || in_[1].is_bf16 || in_[2].is_bf16;
+    (has_bf16 ? map<true> : map<false>)(e_.operation, in_, block.rows, block.padded(), out);
     if (!in_place) write_rows(result_, block, e_.out);
   }
 
@@ -282,7 +315,8 @@ class Computation {
   template <typename Combine, typename Merge>
   WOQ_INLINE VF reduce_row(int64_t row, int64_t cols, float start, const Combine& combine,
                            const Merge& merge) {
-    const Row a(in_[0], row), b(in_[1], row);
+    VF held_a, held_b;
+    const Row<true> a(in_[0], row, held_a), b(in_[1], row, held_b);
     VF even = splat(start), odd = even;
     for (int64_t i = 0; i < cols; i += kLanes) {
       const VF next = combine(even, a[i], b[i]);
@@ -294,7 +328,7 @@ class Computation {
 
   template <typename Combine>
   WOQ_INLINE void reduce_columns(float start, const Combine& combine) {
-    for (int64_t col = 0; col < e_.cols; col += block_cols_) {
+    for (int64_t col = 0; col < e_.cols; col += cols_at(col)) {
       const int64_t cols = block_at(0, col).padded();
       for (int64_t i = 0; i < cols; i += kLanes) store(result_ + i, splat(start));
       for (int64_t row = 0; row < e_.rows; row += block_rows_) {
@@ -315,7 +349,8 @@ class Computation {
     WOQ_UNROLL
     for (int v = 0; v < kVectors; ++v) totals[v] = load<VF>(result_ + col + v * kLanes);
     for (int64_t row = 0; row < rows; ++row) {
-      const Row a(first, row), b(second, row);
+      VF held_a, held_b;
+      const Row<true> a(first, row, held_a), b(second, row, held_b);
       WOQ_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         totals[v] = combine(totals[v], a[col + v * kLanes], b[col + v * kLanes]);
@@ -326,6 +361,7 @@ class Computation {
   }
 
   float one_ = 1;
+  bool reads_down_ = false;
   const Elements& e_;
   int64_t block_cols_;
   int64_t block_rows_;
@@ -335,6 +371,8 @@ class Computation {
 };
 
 void compute(const Elements& elements) {
+  if (elements.operation == Operation::matrix_product) return compute_matrix<false>(elements);
+  if (elements.operation == Operation::solve_lower) return compute_matrix<true>(elements);
   Computation computation(elements);
   if (elements.operation == Operation::sum) {
     computation.reduce(

@@ -132,6 +132,27 @@ TEST_P(Loops, SumsRunAlongRowsOrDownColumns) {
   EXPECT_EQ(down, largest);
 }
 
+TEST_P(Loops, MatricesAreMultipliedAndSolvedFor) {
+  constexpr int kRows = 23, kCols = 80;
+  const Floats a = draw(int64_t{kRows} * kRows, 8, 0.1), b = draw(int64_t{kRows} * kCols, 9);
+  Floats product(b.size()), solved(b.size());
+  const std::string wide = " 0 float32 2 23 80 80 1 ";
+  const std::string operands = wide + "at 0 0 float32 2 23 23 1 23 at 1" + wide;
+  run("loop 1 1 0 2 matrix_product -1 2 at 2" + operands + "solve_lower -1 2 at 3" + operands,
+      {address(a.data()), address(b.data()), address(product.data()), address(solved.data())});
+  std::vector<double> x(b.begin(), b.end());
+  for (int i = 0; i < kRows * kCols; ++i) {
+    double sum = 0;
+    for (int k = 0; k < kRows; ++k) {
+      const double factor = a[k * kRows + i / kCols];
+      sum += factor * b[k * kCols + i % kCols];
+      if (k < i / kCols) x[i] -= factor * x[k * kCols + i % kCols];
+    }
+    ASSERT_NEAR(product[i], sum, 2e-6) << i;
+    ASSERT_NEAR(solved[i], x[i], 2e-6) << i;
+  }
+}
+
 // For 40 tokens of 256 values: a norm, products to q, k and v, an append behind 300 cached
 // positions, attention by 4 heads of 64, and the top 3 of each token's result.
 class SmallLayer {
@@ -243,6 +264,48 @@ TEST(Executor, ALayerIsRightAndHasTheSameBitsOnAnyNumberOfThreads) {
   }
 }
 
+TEST(Executor, AnEpilogueTakesEachTileOfAPairOfWeights) {
+  constexpr int kRows = 70, kCols = 1100, kDepth = 64;
+  constexpr float kScale = 1.0F / 64;
+  const ManyThreads many;
+  Random random(20);
+  std::vector<int8_t> codes(size_t{2} * kCols * kDepth);
+  for (int8_t& code : codes) code = static_cast<int8_t>(random.between(-127, 127));
+  Floats x(size_t{kRows} * kDepth);
+  for (float& value : x) value = static_cast<float>(random.between(-4, 4));
+  std::vector<PackedWeight> packed;
+  const std::string shape = " 2 70 1100 1100 1 ", floats = " float32" + shape;
+  const std::string rounded = "local 1 bfloat16" + shape;
+  std::string text = "product exact 0 at 0 0 float32 2 70 64 64 1 2";
+  for (const int i : {0, 1}) {
+    QuantizedWeight weight;
+    weight.codes = {codes.data() + int64_t{i} * kCols * kDepth, DType::kInt8, kCols, kDepth};
+    weight.scales = {&kScale, DType::kFloat32, 1, 1};
+    packed.push_back(pack(weight));
+    text.append(" at " + to_string(2 + i) + " 0 uint8 2 1 " + to_string(packed[i].size()))
+        .append(" 0 1 none ")
+        .append(i == 0 ? "local 0" + floats : rounded);
+  }
+  const program::Program parsed =
+      program::parse(text + "2 maximum -1 2 local 2" + floats + "local 0" + floats +
+                     "float 0 multiply -1 2 at 1 0" + floats + "local 2" + floats + rounded);
+  for (const int threads : {1, 3, 7}) {
+    Floats y(size_t{kRows} * kCols);
+    const int64_t arguments[] = {address(x.data()), address(y.data()), address(packed[0].data()),
+                                 address(packed[1].data())};
+    program::execute({{&parsed, arguments}}, threads);
+    for (int i = 0; i < kRows * kCols; ++i) {
+      double gate = 0, up = 0;  // both are exact in fp32
+      for (int k = 0; k < kDepth; ++k) {
+        const double value = double{kScale} * x[i / kCols * kDepth + k];
+        gate += value * codes[i % kCols * kDepth + k];
+        up += value * codes[(kCols + i % kCols) * kDepth + k];
+      }
+      ASSERT_EQ(y[i], std::max(gate, 0.0) * round_to(DType::kBFloat16, up)) << i;
+    }
+  }
+}
+
 TEST(Executor, TheModelledPathShortensWithMoreCores) {
   const SmallLayer layer;
   Machine machine = machine_up_to(Isa::kPortable);
@@ -258,9 +321,13 @@ TEST(Executor, TheModelledPathShortensWithMoreCores) {
 }
 
 TEST(Executor, MalformedTextIsRefused) {
-  for (const char* text : {"jump", "loop 1 1 0 1", "loop 0 1 0 1", "top 1 at 0 0 complex 2",
-                           "top x", "append at 0 0 float32 2 1 1 0 0 none",
-                           "loop 4 1 0 1 exp 0 1 at 0 0 float32 2 3 1 1 0 float 1"}) {
+  for (const char* text :
+       {"jump", "loop 1 1 0 1", "loop 0 1 0 1", "top 1 at 0 0 complex 2", "top x",
+        "append at 0 0 float32 2 1 1 0 0 none",
+        "loop 4 1 0 1 exp 0 1 at 0 0 float32 2 3 1 1 0 float 1",
+        "loop 1 1 0 1 matrix_product -1 2 at 0 0 float32 2 3 5 5 1 float 1 float 1",
+        "product auto 0 none 1 none none local 0 float32 2 1 1 0 0 1 exp -1 1 local 12 float32 2 1 "
+        "1 0 0 float 1"}) {
     EXPECT_THROW(program::parse(text), std::invalid_argument) << text;
   }
 }

@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from woqgemm.program import internals, native
+import woqgemm
+from woqgemm.program import epilogue, internals, native
 from woqgemm.program.graph import needed_nodes
 from woqgemm.program.lowering import Executable, Graph
 from woqgemm.program.recorder import Recorder
@@ -149,6 +150,70 @@ def test_an_operator_that_the_executor_lacks_is_one_call_between_programs():
     assert actual.equal(function(x))
 
 
+MATRICES = [(4, 4, 1, 16), (6, 7, 33, 80), (16, 64, 128, 128), (5, 130, 9, 48)]  # count, M, K, N
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_batch_of_small_matrices_is_multiplied_in_a_loop(transposed):
+    for count, m, k, n in MATRICES:
+        a, b = torch.randn(count, m, k), torch.randn(count, k, n)
+        if transposed:
+            a, b = a.mT.contiguous().mT, b.mT.contiguous().mT
+        actual, executable = as_program(lambda a, b: (2 * a) @ b + 1, a, b)
+        assert "matrix_product" in executable.segments[0].text and len(executable.segments) == 1
+        size = 2 * a.double().abs() @ b.double().abs() + 1
+        assert ((actual - (2 * a.double() @ b.double() + 1)).abs() <= 1e-6 * size).all()
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_triangular_solve_reads_only_below_the_diagonal(shared):
+    def solve(a, b):
+        return torch.linalg.solve_triangular(a, b, upper=False, unitriangular=True)
+
+    for count, m, _, n in MATRICES:
+        below = torch.randn(1 if shared else count, m, m).tril(-1) / m
+        a, b = below + torch.full((m, m), torch.nan).triu(), torch.randn(2, count, n, m).mT
+        actual, executable = as_program(solve, a, b)
+        expected = torch.linalg.inv(below.double() + torch.eye(m)) @ b.double()
+        assert not executable.left_to_torch
+        assert ((actual - expected).abs() <= 1e-6 * (1 + expected.abs())).all()
+
+
+# What follows one or two linears, and whether it can run in their step.
+EPILOGUES = {
+    "gate": (lambda g, u, x: F.silu(g(x)) * u(x), True),
+    "chain": (lambda g, u, x: 0.5 * (y := g(x)) * (1 + (0.8 * (y + 0.04 * y**3)).tanh()), True),
+    "widened": (lambda g, u, x: g(x).float().relu().square(), True),
+    "then_a_sum": (lambda g, u, x: (g(x).relu() * u(x)).abs().amax(-1), True),
+    "read_again": (lambda g, u, x: (y := g(x)).relu() * y.amax(-1, keepdim=True), False),
+    "in_place": (lambda g, u, x: (y := g(x)).add_(y.relu()), False),
+    "shifted": (lambda g, u, x: g(x)[..., 1:] * u(x)[..., :-1], False),
+    "onto_x": (lambda g, u, x: x[..., :8].copy_(g(x)[..., :8].relu()), False),
+}
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("formats", [("int8", "int8"), ("int4", "q8_0")], ids="-".join)
+def test_an_epilogue_has_the_bits_of_separate_steps(name, dtype, formats, monkeypatch):
+    function, fuses = EPILOGUES[name]
+    for n in (40, 1300):
+        layers = [
+            woqgemm.quantize_model(torch.nn.Sequential(torch.nn.Linear(128, n, dtype=dtype)), f)
+            for f in formats
+        ]
+        x = torch.randn(2, 35, 128).to(dtype)
+        actual, executable = as_program(function, *layers, x.clone())
+        assert ("local" in executable.segments[0].text.splitlines()[0]) == fuses
+        with monkeypatch.context() as patch:
+            patch.setattr(epilogue, "fuse", lambda items, _: items)
+            separate, _ = as_program(function, *layers, x.clone())
+        assert actual.equal(separate)
+        weights = [(one[0].weight.double(), one[0].bias.double()) for one in layers]
+        exact = function(*[lambda x, w=w: F.linear(x, *w) for w in weights], x.double())
+        assert ((actual - exact).abs() <= 0.03 * (1 + exact.abs())).all()
+
+
 def random_function(seed):
     """Whole numbers stay exact in any order of summing, so that every bit can be compared."""
     steps = [
@@ -165,6 +230,8 @@ def random_function(seed):
         lambda x, y: x - y.amax(0),
         lambda x, y: x.clamp(-9, 9).cumsum(1).clamp(-9, 9),
         lambda x, y: torch.cat((x[:, 1:], y[:, :1]), 1),
+        lambda x, y: (x.clamp(-3, 3) @ y.clamp(-1, 1).mT @ y.clamp(-1, 1)).clamp(-9, 9),
+        lambda x, y: x + y[:, :1, :1] * 2,
         lambda x, y: x.clamp_(-4, 4),
         lambda x, y: x.copy_(y.clamp(-5, 5) + 1),
         lambda x, y: x.copy_(y.clone()),

@@ -16,7 +16,6 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from woqgemm.program import internals, native, scope
 
 _LEAST_SPARE = 256  # positions. Pages that no token reaches are never touched, and take no memory
-_LINE_BYTES = 64
 _KNOWN_UPDATES = (DynamicLayer.update, DynamicSlidingWindowLayer.update)
 
 # What `update` changes in a GrowingLayer. A recording depends on its other attributes.
@@ -58,10 +57,9 @@ class Store:
         for size in entry.sizes:
             # Zeros, so that no view of it holds another text's bytes. The system gives them lazily.
             count = entry.batch * entry.heads * capacity * size * entry.dtype.itemsize
-            array = np.zeros(count + _LINE_BYTES, np.uint8)
-            skipped = -array.ctypes.data % _LINE_BYTES
-            self._arrays.append(array[skipped : skipped + count])
-            self._addresses.append(array.ctypes.data + skipped)
+            array, address = scope.aligned_bytes(count, np.zeros)
+            self._arrays.append(array)
+            self._addresses.append(address)
 
     def views(self, begin: int) -> list[Tensor]:
         dtype, batch, heads, _ = self.entry

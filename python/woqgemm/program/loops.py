@@ -8,16 +8,18 @@ in its cache. A buffer that only one loop uses is *local*: it holds one chunk.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 from woqgemm.program.graph import View
-from woqgemm.program.steps import Instruction, conflict
+from woqgemm.program.steps import Instruction, Step, conflict
 
 # An instruction on fewer values starts no loop, and a chunk's largest has about this many: with
 # three operands of fp32, they fit L1.
 _CHUNK_VALUES = 2048
 _WHOLE_VECTORS = 64  # values: a multiple of every ISA's lanes, and of a cache line's elements
 _ENOUGH_PARTS = 16
+_MUCH_SMALLER = 64
 
 
 @dataclass
@@ -39,13 +41,13 @@ class Loop:
 def splits(instruction: Instruction, parts: int) -> Iterator[Instruction]:
     """Each way to give a merged instruction a first dimension of `parts`."""
     out = instruction.out
-    for d, size in enumerate(out.sizes):
+    for d, size in enumerate(out.sizes[: instruction.free_rank]):
         if size % parts == 0 and out.strides[d]:
             inner = size // parts
-            sizes = (parts, *out.sizes[:d], inner, *out.sizes[d + 1 :])
+            sizes = (parts, *out.sizes[:d], inner)
             yield instruction.with_views(
-                view.shaped(sizes, (inner * view.strides[d], *view.strides))
-                for view in (out, *instruction.reads)
+                v.shaped((*sizes, *v.sizes[d + 1 :]), (inner * v.strides[d], *v.strides))
+                for v in (out, *instruction.reads)
             )
 
 
@@ -131,20 +133,50 @@ def _candidates(instructions: Sequence[Instruction]) -> list[int]:
     )
 
 
+def _small_first(run: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The small items that can run before all the large ones, and the rest.
+
+    Among the large ones they would end a loop: a call of torch always does, and a gate for each
+    head or a norm's weight has no part for each token.
+    """
+    sizes = [max((view.numel for view in item.writes), default=0) for item in run]
+    most = max(sizes, default=0) // _MUCH_SMALLER
+    small, rest = [], []
+    read: set[int] = set()
+    written: set[int] = set()
+    for item, size in zip(run, sizes, strict=True):
+        reads, writes = ({view.buffer for view in views} for views in (item.reads, item.writes))
+        must_wait = (
+            getattr(item, "is_deferred", False) or writes & read or written & (reads | writes)
+        )
+        is_fill = isinstance(item, Instruction) and not reads  # its buffer may be the loop's own
+        if size <= most and not (must_wait or is_fill):
+            small.append(item)
+        else:
+            rest.append(item)
+            read |= reads
+            written |= writes
+    return small, rest
+
+
 def group(items: Sequence[Any]) -> list[Any]:
     """Each run of instructions becomes loops."""
     result: list[Any] = []
-    run: list[Instruction] = []
-    for item in items:
-        if isinstance(item, Instruction):
-            run.append(item.merged())
-        else:
-            result += [*_grouped(run), item]
-    return result + _grouped(run)
+    for is_step, run in _runs(items, Step):
+        for part in [run] if is_step else _small_first(run):
+            for is_loop, own in _runs(part, Instruction):
+                result += _grouped([item.merged() for item in own]) if is_loop else own
+    return result
+
+
+def _runs(items: Sequence[Any], kind: type) -> list[tuple[bool, list[Any]]]:
+    return [(key, list(run)) for key, run in groupby(items, lambda item: isinstance(item, kind))]
 
 
 def arranged(instruction: Instruction, *, has_parts: bool) -> tuple[Instruction, int]:
     """With the two dimensions last that the kernel should take. Also returns the parts' one."""
+    if instruction.takes_matrices:
+        return instruction, 0 if has_parts else -1
     views, reduced = (instruction.out, *instruction.reads), instruction.reduced
     sizes = instruction.out.sizes
     dims = [d for d, size in enumerate(sizes) if size > 1]

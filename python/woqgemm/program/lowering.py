@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from woqgemm.program import loops, native, passes, reference
+from woqgemm.program import epilogue, loops, native, passes, reference
 from woqgemm.program.graph import Node, View
 from woqgemm.program.loops import Loop
 from woqgemm.program.operators import Translator, Unsupported
-from woqgemm.program.steps import Instruction, dtype_name
+from woqgemm.program.steps import Instruction, dtype_name, number_words
 
 _ALIGNMENT = 64
 DESCRIBED_WORDS = 9  # an address, four sizes, three strides, and a mask's ranges
@@ -58,7 +58,7 @@ class Executable:
         for view in [view for item in items for view in item.reads if view.buffer in self.slots]:
             self.first_read[view.buffer] = min(self.first_read[view.buffer], view.offset)
         self.has_deferred = any(node.is_deferred for node in graph.nodes)
-        steps = loops.group(passes.join_siblings(items))
+        steps = loops.group(epilogue.fuse(passes.join_siblings(items), self._sizes))
         self.step_counts = Counter(_kind_of(step) for step in steps)
         users = Counter(buffer for step in steps for buffer in _buffers_of([step]))
         own = {buffer: size for buffer, size in self._sizes.items() if users[buffer] == 1}
@@ -140,7 +140,7 @@ class Executable:
                 own if is_divided else own.merged(), has_parts=is_divided
             )
             operands = [
-                self._write(o, offsets) if isinstance(o, View) else _write_number(o)
+                self._write(o, offsets) if isinstance(o, View) else number_words(o)
                 for o in (own.out, *own.operands)
             ]
             lines.append(f"  {own.operation} {dimension} {len(own.operands)} {'  '.join(operands)}")
@@ -150,10 +150,6 @@ class Executable:
 @functools.lru_cache(maxsize=256)
 def lower(graph: Graph, last_of: LastToken | None = None) -> Executable:
     return Executable(graph, last_of)
-
-
-def _write_number(value: float) -> str:
-    return f"{'integer' if type(value) is int else 'float'} {value!r}"
 
 
 def _kind_of(step: Any) -> str:

@@ -15,6 +15,7 @@ from woqgemm import ops
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 HEAD_SIZES = range(16, 513, 16)
 MAX_RANK = 5
+MATRIX_COLUMNS = 16  # stages.h's kMatrixCols
 STEP_KINDS = ("product", "experts", "attention", "append", "top", "loop")
 
 

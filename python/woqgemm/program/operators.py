@@ -19,6 +19,7 @@ _READABLE = (*native.FLOATS, torch.bool, torch.int32, torch.int64)
 _COPYABLE = (*_READABLE, torch.float64, torch.int8, torch.uint8, torch.int16)
 # A product of floats reads its matrix once for each row, so beyond this torch's GEMM is faster.
 _MOST_MULTIPLIES = 1 << 22
+_LEAST_MATRICES, _LEAST_ROWS, _MOST_MATRIX_VALUES = 4, 4, 1 << 16
 # The sum of one long row is taken in parts of this many values, which threads can share.
 _PARTIAL_SUM = 512
 _SAME_NAME = {"exp", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "silu", "tanh"}
@@ -355,6 +356,9 @@ class Translator:
             self.map("add", out, total, bias)
 
     def _on_mm(self, out: View, a: View, b: View, bias: View | None = None) -> None:
+        if not bias and out.sizes[-2] >= _LEAST_ROWS and _are_small_matrices(out, a, b):
+            self._add(Instruction("matrix_product", out, (a, self._dense_rows(b))))
+            return
         few = a.sizes[-2] == 1 or out.numel * a.sizes[-1] <= _MOST_MULTIPLIES
         _require(few, "torch's GEMM is faster for this many rows")
         rank = len(out.sizes)
@@ -362,6 +366,18 @@ class Translator:
         self._dot(out, a.unsqueezed(rank - 1), columns.unsqueezed(rank - 2), bias)
 
     _on_bmm = _on_mm
+
+    def _on_linalg_solve_triangular(
+        self, out: View, a: View, b: View, upper: bool, left: bool, unit: bool
+    ) -> None:
+        _require(left and unit and not upper, "its matrix is not lower, with a diagonal of 1")
+        a, b = (m.expanded(out.sizes[:-2] + m.sizes[-2:]) for m in (a, b))
+        solved = self.temporary(out.sizes)  # torch's result has dense columns
+        _require(_are_small_matrices(solved, a, b), "torch is faster for matrices of this shape")
+        instruction = Instruction("solve_lower", solved, (a, self._dense_rows(b)))
+        _require(instruction.merged().free_rank <= 2, "its strides have too many dimensions")
+        self._add(instruction)
+        self.copy(out, solved)
 
     def _on_addmm(self, out: View, bias: View, a: View, b: View, beta: Any, alpha: Any) -> None:
         _require(beta == alpha == 1, "it scales its terms")
@@ -378,6 +394,18 @@ class Translator:
         steps = (strides[0] * x.strides[2], dilation[0] * x.strides[2])
         windows = x.shaped((*out.sizes, weight.sizes[2]), (*x.strides[:2], *steps))
         self._dot(out, windows, weight, bias and bias.unsqueezed(1))
+
+
+def _are_small_matrices(out: View, a: View, b: View) -> bool:
+    """Whether a loop should take them: there are some for each thread, and b stays in its cache."""
+    return (
+        out.dtype == a.dtype == b.dtype == torch.float32
+        and a.numel > 0
+        and out.strides[-1] == 1
+        and out.sizes[-1] % native.MATRIX_COLUMNS == 0
+        and math.prod(out.sizes[:-2]) >= _LEAST_MATRICES
+        and math.prod(b.sizes[-2:]) <= _MOST_MATRIX_VALUES
+    )
 
 
 def _rounded(value: Any, dtype: torch.dtype) -> Any:

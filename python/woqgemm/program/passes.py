@@ -132,6 +132,8 @@ def _rename(items: list[Any], copy: int, old: View, new: View) -> bool:
         is_inside = all(v.dtype == old.dtype and v.offset + v.span <= old.span for v in views)
         if not isinstance(items[i], Instruction) or not is_inside:
             return False
+        if items[i].takes_matrices and old.dtype != new.dtype:
+            return False
         if items[i].out.buffer == old.buffer and (i > copy or items[copy].out == old):
             return False
     # Before the copy, the two differ. After it, they are the same until one is written.
@@ -183,6 +185,8 @@ def combine_instructions(items: Sequence[Any], temporary: Collection[int]) -> li
 
 def _combined(first: Instruction, second: Instruction, view: View) -> Instruction | None:
     """`view` is how the second reads the first's result."""
+    if first.takes_matrices or second.takes_matrices:
+        return None
     others = [o for o in second.operands if o != view]
     if first.reduced is not None or any(getattr(o, "buffer", None) == view.buffer for o in others):
         return None

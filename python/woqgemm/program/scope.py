@@ -12,6 +12,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -23,12 +24,21 @@ from woqgemm.program.recorder import CONSTANT_FACTS, WHOLE_VIEWS, Recorder, name
 
 _READS_NO_VALUE = CONSTANT_FACTS | WHOLE_VIEWS | {"shape", "size", "stride", "numel"}
 _PLAIN_INDICES = {int, slice, type(None), type(...)}
+_LINE_BYTES = 64
 
 _state = threading.local()
 
 
 def current() -> "Scope | None":
     return getattr(_state, "scope", None)
+
+
+def aligned_bytes(count: int, allocate: Any) -> tuple[Any, int]:
+    """An array that starts a cache line, and its address. Unlike torch, NumPy takes huge pages."""
+    array = allocate(count + _LINE_BYTES, np.uint8)
+    address = array.ctypes.data
+    skipped = -address % _LINE_BYTES
+    return array[skipped : skipped + count], address + skipped
 
 
 @dataclass
@@ -56,7 +66,7 @@ class Scope(TorchFunctionMode):
         self.recorder: Recorder | None = None
         self.masks = masks.Masks()
         self.verified: set[Guards] = set()  # that hold, and that no code can have broken since
-        self._workspace: Tensor | None = None
+        self._workspace: tuple[Any, int] | None = None  # and its address
 
     def __enter__(self) -> "Scope":
         super().__enter__()  # type: ignore[no-untyped-call]
@@ -159,10 +169,10 @@ class Scope(TorchFunctionMode):
     def run(self, calls: list[Call]) -> None:
         with internals.without_function_modes(), torch.no_grad():
             needed = max(call.executable.workspace_bytes for call in calls)
-            if self._workspace is None or len(self._workspace) < needed:
+            if self._workspace is None or len(self._workspace[0]) < needed:
                 self._workspace = None
-                self._workspace = torch.empty(needed, dtype=torch.uint8, device="cpu")
-            workspace, words = self._workspace.data_ptr(), []  # type: ignore[var-annotated]
+                self._workspace = aligned_bytes(needed, np.empty)
+            workspace, words = self._workspace[1], []  # type: ignore[var-annotated]
             for call in calls:
                 call.arguments[0], values = workspace, {}  # type: ignore[var-annotated]
                 for segment in call.executable.segments:

@@ -14,7 +14,8 @@ Operand = View | float | int
 class Instruction(NamedTuple):
     """One of csrc/program/stages.h's operations. All its views have the same sizes.
 
-    In a reduction, `out` has a stride of 0 along the one dimension that is reduced.
+    In a reduction, `out` has a stride of 0 along the one dimension that is reduced. In an operation
+    on matrices, each view has its own last two sizes.
     """
 
     operation: str
@@ -28,6 +29,15 @@ class Instruction(NamedTuple):
     @property
     def writes(self) -> tuple[View, ...]:
         return (self.out,)
+
+    @property
+    def takes_matrices(self) -> bool:
+        return self.operation in ("matrix_product", "solve_lower")
+
+    @property
+    def free_rank(self) -> int:
+        """How many of the first dimensions may be merged, divided and reordered."""
+        return len(self.out.sizes) - 2 * self.takes_matrices
 
     @property
     def reduced(self) -> int | None:
@@ -47,8 +57,8 @@ class Instruction(NamedTuple):
 
     def merged(self) -> "Instruction":
         """With as few dimensions as the strides allow, in the order of `out`'s memory."""
-        views = (self.out, *self.reads)
-        dims = [d for d, size in enumerate(self.out.sizes) if size > 1]
+        views, free = (self.out, *self.reads), self.free_rank
+        dims = [d for d, size in enumerate(self.out.sizes[:free]) if size > 1]
         dims.sort(key=lambda d: -self.out.strides[d] or -math.inf)
         sizes: list[int] = []
         strides: list[list[int]] = []
@@ -60,7 +70,8 @@ class Instruction(NamedTuple):
                 sizes.append(size)
                 strides.append(own)
         return self.with_views(
-            v.shaped(sizes, [s[i] for s in strides]) for i, v in enumerate(views)
+            v.shaped((*sizes, *v.sizes[free:]), (*[s[i] for s in strides], *v.strides[free:]))
+            for i, v in enumerate(views)
         )
 
 
@@ -86,6 +97,10 @@ def conflict(first: Any, second: Any) -> bool:
         for written in a.writes
         for view in (*b.reads, *b.writes)
     )
+
+
+def number_words(value: float) -> str:
+    return f"{'integer' if type(value) is int else 'float'} {value!r}"
 
 
 def dtype_name(dtype: torch.dtype) -> str:
