@@ -59,6 +59,7 @@ def test_a_product_with_it_runs_the_kernels(layer, monkeypatch, mode):
     with mode():
         assert torch.equal(F.linear(x, layer.weight, layer.bias), layer(x))
         torch.testing.assert_close(x @ layer.weight.T + layer.bias, layer(x))
+        torch.testing.assert_close((layer.weight @ x.mT).mT + layer.bias, layer(x))
 
 
 def test_a_gradient_passes_through_it(layer):

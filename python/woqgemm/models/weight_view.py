@@ -82,6 +82,9 @@ class WeightView(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
+            # torch would expand the weight for a batch, and so hide that it is whole.
+            if func in _MATMULS and not kwargs and (result := _left_product(*args)) is not None:
+                return result
             if func in _NEED_MEMORY:
                 args = (args[0].clone(), *args[1:])
             return func(*args, **kwargs or {})
@@ -106,6 +109,7 @@ class WeightView(Tensor):
         return _with_floats(func, args, kwargs)
 
 
+_MATMULS = frozenset({torch.matmul, Tensor.matmul, Tensor.__matmul__})
 _NEED_MEMORY = frozenset(
     {Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.contiguous, Tensor.__dlpack__}
 )
@@ -145,6 +149,15 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | 
     layer = weight.layer
     options = {"precision": layer.precision, "batch_invariant": layer.batch_invariant}
     return woq_linear(x, layer.packed_weight, bias, **options)
+
+
+def _left_product(weight: Tensor, x: Tensor) -> Tensor | None:
+    """`weight @ x`, as Mamba has it."""
+    is_plain = isinstance(weight, WeightView) and weight.dim() == 2 and type(x) is Tensor
+    if not is_plain or x.dim() < 2 or torch.is_autocast_enabled("cpu"):
+        return None
+    product = _product(x.mT, weight.T)
+    return None if product is None else product.mT.contiguous()
 
 
 def _biased_product(bias: Tensor, x: Tensor, weight: Tensor, **factors: Any) -> Tensor | None:
