@@ -3,6 +3,7 @@
 It imports nothing of woqgemm until such data asks for it, so any layer may use it.
 """
 
+import copy
 import functools
 import importlib.machinery
 import pkgutil
@@ -100,6 +101,29 @@ def layout_of_untagged_state(
     ):
         layer = layer | {"format": f"int{layer['format'][1]}"}
     return {name: metadata.get(name, own) for name, own in layer.items()}
+
+
+def adapter_with_float_modules(
+    model: Any, state: dict[str, Any], adapter: str, dequantize_model: Callable[[Any], int]
+) -> dict[str, Any]:
+    """A PEFT adapter's `modules_to_save` were once saved quantized, as the base model has them."""
+    from peft.utils.other import ModulesToSaveWrapper
+    from torch.nn import ModuleList
+
+    for name, wrapper in model.named_modules():
+        if not isinstance(wrapper, ModulesToSaveWrapper):
+            continue
+        prefix = f"{name}."
+        own = {key.removeprefix(prefix): t for key, t in state.items() if key.startswith(prefix)}
+        wanted = wrapper.adapter_state_dict_load_map(adapter).keys()
+        if wanted <= own.keys() or wanted == wrapper.original_module.state_dict().keys():
+            continue
+        holder = ModuleList([copy.deepcopy(wrapper.original_module)])
+        holder[0].load_state_dict(own)
+        dequantize_model(holder)
+        state = {key: tensor for key, tensor in state.items() if not key.startswith(prefix)}
+        state |= holder[0].state_dict(prefix=prefix)
+    return state
 
 
 def upgrade_bench_case(case: dict[str, Any]) -> None:

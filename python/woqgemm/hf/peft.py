@@ -1,7 +1,7 @@
 """PEFT trains and loads some modules whole, by their parameters, and a quantized one has none.
 
-It has no hook for that, so three of its methods are wrapped here. They do nothing more for a model
-with no quantized module.
+It has no hook for that, so a few of its functions are wrapped here. They do nothing more for a
+model with no quantized module.
 """
 
 import functools
@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from woqgemm import migrations
 from woqgemm.models import WoqEmbedding, WoqLinear
 from woqgemm.models.convert import dequantize_model
 from woqgemm.models.experts import STACKS, WoqExperts
@@ -57,15 +58,22 @@ def _unload_and_optionally_merge(own: Any, tuner: Any, *args: Any, **kwargs: Any
     return model
 
 
+def _set_state(own: Any, model: Any, state: Any, adapter_name: str = "default", **rest: Any) -> Any:
+    state = migrations.adapter_with_float_modules(model, state, adapter_name, dequantize_model)
+    return own(model, state, adapter_name, **rest)
+
+
 def install() -> None:
+    from peft import peft_model
     from peft.tuners.tuners_utils import BaseTuner
     from peft.utils.other import ModulesToSaveWrapper
 
     _wrap(ModulesToSaveWrapper, "update", _update)
     _wrap(BaseTuner, "_inject_parameters", _inject_parameters)
     _wrap(BaseTuner, "_unload_and_optionally_merge", _unload_and_optionally_merge)
+    _wrap(peft_model, "set_peft_model_state_dict", _set_state)
 
 
-def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     if (own := vars(owner).get(name)) is not None:  # another release of PEFT must still import
         setattr(owner, name, functools.wraps(own)(lambda *a, **k: wrapper(own, *a, **k)))

@@ -4,6 +4,7 @@ import copy
 import io
 from pathlib import Path
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -108,3 +109,11 @@ def test_a_pickled_cache_continues_its_text(folder):
     cache = unpickle(folder / "llama-cache.pt")
     longer = model.generate(tokens, past_key_values=cache, max_new_tokens=3)
     assert torch.equal(longer, model.generate(tokens, max_new_tokens=3))
+
+
+def test_an_adapter_whose_whole_modules_were_saved_quantized(folder):
+
+    model = peft.PeftModel.from_pretrained(unpickle(folder / "llama.pt"), folder / "adapter")
+    expected = safetensors.torch.load_file(folder / "adapter/expected.safetensors")["logits"]
+    assert not torch.allclose(expected.double(), stored(folder, "llama"), atol=1e-2)
+    torch.testing.assert_close(logits(model), expected, atol=5e-5, rtol=1e-4)
