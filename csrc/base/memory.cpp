@@ -4,30 +4,20 @@
 
 #include <cstdint>
 #include <cstdio>
-#include <new>
 
 namespace woq {
-namespace {
-
-class AllocationFailure : public std::bad_alloc {
- public:
-  explicit AllocationFailure(size_t size) {
-    static_cast<void>(std::snprintf(message_, sizeof(message_),
-                                    "out of memory: woqgemm could not allocate %zu bytes", size));
-  }
-
-  const char* what() const noexcept override { return message_; }
-
- private:
-  char message_[96] = {};
-};
-
-}  // namespace
+AllocationFailure::AllocationFailure(double bytes, const char* purpose) {
+  static_cast<void>(std::snprintf(message_, sizeof(message_),
+                                  "out of memory: woqgemm could not allocate %.0f bytes%s", bytes,
+                                  purpose));
+}
 
 Allocation allocate(size_t size, bool huge_pages) {
   void* data = nullptr;
   const size_t alignment = huge_pages && size >= kHugePage ? kHugePage : 64;
-  if (posix_memalign(&data, alignment, size == 0 ? 1 : size) != 0) throw AllocationFailure(size);
+  if (posix_memalign(&data, alignment, size == 0 ? 1 : size) != 0) {
+    throw AllocationFailure(static_cast<double>(size));
+  }
   if (huge_pages) advise_huge_pages(data, size);
   return Allocation(static_cast<std::byte*>(data));
 }

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdlib>
 #include <memory>
+#include <new>
 
 namespace woq {
 
@@ -15,7 +16,18 @@ struct Free {
 };
 using Allocation = std::unique_ptr<std::byte, Free>;
 
-// At least 64-byte aligned. Failure is a std::bad_alloc that gives the size.
+class AllocationFailure : public std::bad_alloc {
+ public:
+  // `purpose` ends the message. A size that is asked for may be beyond any integer.
+  explicit AllocationFailure(double bytes, const char* purpose = "");
+
+  const char* what() const noexcept override { return message_; }
+
+ private:
+  char message_[192] = {};
+};
+
+// At least 64-byte aligned. It throws AllocationFailure.
 Allocation allocate(size_t size, bool huge_pages);
 
 // Takes effect on pages that have not been touched yet. Streaming weights through 4 KiB pages

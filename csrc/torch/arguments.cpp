@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <memory>
-#include <new>
 
+#include "base/memory.h"
 #include "base/names.h"
 #include "weight/check.h"
 #include "weight/elements.h"
@@ -149,19 +149,24 @@ PackedWeight view_packed(const Tensor& packed) {
 }
 
 Tensor allocate(const Shape& shape, DType dtype, Matrix& view) {
+  const auto failure = [&] {
+    auto bytes = static_cast<double>(size_of(dtype));
+    for (const int64_t size : shape) bytes *= static_cast<double>(size);
+    return AllocationFailure(bytes, " for the result; ask for fewer rows at once");
+  };
   Shape strides(shape.size(), 1);
   int64_t rows = 1;
   for (size_t i = shape.size() - 1; i-- > 0;) {
     if (__builtin_mul_overflow(strides[i + 1], std::max<int64_t>(shape[i + 1], 1), &strides[i]) ||
         __builtin_mul_overflow(rows, shape[i], &rows)) {
-      throw std::bad_alloc();
+      throw failure();
     }
   }
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(static_cast<int64_t>(shape.size()), shape.data(), strides.data(),
                                torch_dtypes().at(static_cast<size_t>(dtype)),
                                aoti_torch_device_type_cpu(), 0, &handle) != AOTI_TORCH_SUCCESS) {
-    throw std::bad_alloc();
+    throw failure();
   }
   Tensor tensor(handle);
   view = Matrix(tensor.mutable_data_ptr(), dtype, rows, shape.back());

@@ -103,7 +103,7 @@ def test_a_quantized_x_must_be_mxfp4():
 
 
 def test_a_result_too_large_for_memory():
-    with pytest.raises(MemoryError):
+    with pytest.raises(MemoryError, match=r"\d+ bytes for the result; ask for fewer rows"):
         woq_linear(torch.ones(32).expand(2**55, 32), random_weight("int8", 8, 32))
 
 

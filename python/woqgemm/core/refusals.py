@@ -10,7 +10,7 @@ def raise_typed(error: Exception) -> None:
     """Raises the ValueError or MemoryError that `error` stands for, if it stands for one."""
     if type(error) is not RuntimeError:
         return
-    if str(error) == "std::bad_alloc":
+    if str(error).startswith(("std::bad_alloc", "out of memory: woqgemm")):
         raise MemoryError(*error.args) from None
     with torch.utils._python_dispatch._disable_current_modes():
         if torch.ops.woqgemm._was_refusal.default(str(error)):
