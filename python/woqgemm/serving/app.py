@@ -66,7 +66,11 @@ class Server:
         is_busy = False
         while True:
             while not (is_busy and self._jobs.empty()):
-                if (job := self._jobs.get()) is None:
+                try:  # Ctrl-C ends no wait if its signal goes to another thread
+                    job = self._jobs.get(timeout=0.25)
+                except queue.Empty:
+                    continue
+                if job is None:
                     return
                 job()
                 is_busy = True

@@ -6,11 +6,13 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 from http.client import HTTPConnection
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -19,6 +21,7 @@ import torch
 
 import woqgemm
 from woqgemm.cli.main import main
+from woqgemm.serving.app import Server
 from woqgemm.serving.sampling import Bias
 
 TEMPLATE = (
@@ -45,7 +48,10 @@ def serving(model, *options):
             yield openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, timeout=120)
         finally:
             server.send_signal(signal.SIGINT)
-            errors = server.communicate(timeout=60)[1]
+            try:
+                errors = server.communicate(timeout=60)[1]
+            finally:
+                server.kill()
         assert "Traceback" not in errors
         assert server.returncode == 130
 
@@ -262,6 +268,21 @@ def test_a_bad_command_gets_one_line(folder, capsys, options, message):
 )
 def test_only_its_own_names_and_its_key_are_answered(client, headers, status):
     assert reply_of(send(client, "GET", "/v1/models", headers=headers))[0] == status
+
+
+def test_an_idle_server_ends_whichever_thread_gets_the_signal():
+    server = Server("any", SimpleNamespace(slots=1, context=1))
+    gives_up = threading.Timer(30, server.stop)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            gives_up.start()
+            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+            server.work()
+        assert gives_up.is_alive()
+    finally:
+        gives_up.cancel()
+        signal.signal(signal.SIGINT, previous)
 
 
 def test_several_prompts_and_choices(client, answer):
