@@ -71,8 +71,8 @@ struct CTile {
 };
 
 enum class LoopOrder : int32_t {
-  kVertical,    // one dequantized B tile, in L1, serves every row block
-  kHorizontal,  // a row block stays while the dequantized B tiles, in L2, pass
+  kVertical,    // one dequantized B tile, in L1, serves every row band
+  kHorizontal,  // a row band stays while the dequantized B tiles, in L2, pass
 };
 
 // C += A * B. Kernels read and write whole panels: the runtime pads N, and only the store is

@@ -11,7 +11,7 @@ namespace {
 using kernel::kMaxStrip;
 using kernel::kPanel;
 
-// Converted x is read once for each column block, so it should stay in the last cache.
+// Converted x is read once for each column band, so it should stay in the last cache.
 constexpr int64_t kConvertedBytes = int64_t{8} << 20;
 
 // Memory is idle between two tasks of the streaming kernel, so they should not be much smaller.
@@ -35,7 +35,7 @@ void block_for_tiles(const Problem& problem, const Machine& machine, Plan& plan)
 
   // The vertical order's two B buffers take a third of L1. They stay there only if the rest holds
   // all that passes between two uses of one: a tile's codes, and Mc rows of A and of C. With more
-  // rows, the horizontal order keeps one row block in two thirds of L1 instead.
+  // rows, the horizontal order keeps one row band in two thirds of L1 instead.
   const int64_t third = machine.l1_bytes / 3 / (engine.nr * engine.value_bytes);
   const int64_t short_kc = std::max<int64_t>(third / 2 / kMaxStrip, 1) * kMaxStrip;
   const int64_t live_bytes =
@@ -122,7 +122,7 @@ Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Ma
 
   const int64_t row_bytes = std::max<int64_t>(problem.depth * value_bytes, 1);
   plan.m_chunk = even_part(problem.m, kConvertedBytes / row_bytes, engine.mr);
-  // A quarter of L2 each for the Mc x Kc block of A and for the two Mc x Nc tiles of C: a
+  // A quarter of L2 each for the Mc x Kc piece of A and for the two Mc x Nc tiles of C: a
   // segment's sums and the total. The rest is for codes on their way, and for a sibling thread.
   const int64_t quarter = machine.l2_bytes / 4;
   const int64_t mc = even_part(

@@ -1,4 +1,4 @@
-// Sizes the blocks of the outer loops to the caches.
+// Sizes the tiles of the outer loops to the caches.
 #ifndef WOQ_PLAN_BLOCKING_H_
 #define WOQ_PLAN_BLOCKING_H_
 

@@ -34,8 +34,8 @@ double straggling(const Machine& machine, int threads) {
 
 TileGrid::TileGrid(const Problem& problem, const Plan& plan)
     : rows(std::min(problem.m, plan.m_chunk)),
-      row_blocks(ceil_div(rows, plan.mc)),
-      column_blocks(ceil_div(problem.n, plan.nc)),
+      row_bands(ceil_div(rows, plan.mc)),
+      column_bands(ceil_div(problem.n, plan.nc)),
       sum_bytes(int64_t{4} * plan.mc * (plan.nc + kPanel)) {}
 
 double convert_cycles(const Problem& problem, int64_t rows) {

@@ -13,11 +13,11 @@ namespace woq {
 struct TileGrid {
   TileGrid(const Problem& problem, const Plan& plan);
 
-  int64_t count() const { return row_blocks * column_blocks; }
+  int64_t count() const { return row_bands * column_bands; }
 
   int64_t rows;
-  int64_t row_blocks;
-  int64_t column_blocks;
+  int64_t row_bands;
+  int64_t column_bands;
   int64_t sum_bytes;  // of one segment of a tile
 };
 

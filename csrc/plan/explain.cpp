@@ -135,10 +135,10 @@ class Explainer {
 
   void blocking() {
     const Plan serial = block_for_caches(problem_, plan_.numerics, machine_);
-    std::string reason =
-        fused_ ? "a task streams its columns' codes once"
-               : "Kc fits one operand to L1; a block of x and two tiles of sums fit " +
-                     kib(machine_.l2_bytes) + " of L2";
+    std::string reason = fused_
+                             ? "a task streams its columns' codes once"
+                             : "Kc fits one operand to L1; a band of x and two tiles of sums fit " +
+                                   kib(machine_.l2_bytes) + " of L2";
     if (plan_.mc != usual_.mc || plan_.nc != usual_.nc || plan_.kc != usual_.kc) {
       reason = kTuned;
     } else if (plan_.mc != serial.mc || plan_.nc != serial.nc) {
@@ -174,7 +174,7 @@ class Explainer {
             ? "N is innermost, so each row of codes is one stream"
         : fused_ ? "K is innermost, so the codes are read in order"
         : plan_.order == kernel::LoopOrder::kVertical
-            ? "one decoded tile of weights stays in L1 for all the rows of the block"
+            ? "one decoded tile of weights stays in L1 for all the rows of the band"
             : "a few rows of x stay in L1 while the decoded tiles pass");
   }
 

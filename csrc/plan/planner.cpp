@@ -84,7 +84,7 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Machine& machine
   const bool fused = first.mc <= first.fused_rows;
   const int most = available_threads(problem, machine);
   const bool domains = first.threads > 1 && machine.domains > 1;
-  const auto column = static_cast<int32_t>(std::min<int64_t>(grid.row_blocks, kMaxTileSide));
+  const auto column = static_cast<int32_t>(std::min<int64_t>(grid.row_bands, kMaxTileSide));
   vary(first.nc < problem.n, [](Plan& plan) { plan.nc *= 2; });
   vary(true, [](Plan& plan) { plan.nc = half_of(plan.nc, kPanel); });
   vary(first.kc < first.numerics.segment, [](Plan& plan) { plan.kc *= 2; });

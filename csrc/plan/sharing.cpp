@@ -47,9 +47,9 @@ int32_t choose_domain_chunk(const Problem& problem, const Machine& machine, cons
   const auto bits_read = [&](int g) { return x_bits / g + weight_bits * g / domains; };
   int best = 1;
   for (int g = 2; g <= domains; ++g) {
-    if (domains % g == 0 && grid.row_blocks % g == 0 && bits_read(g) < bits_read(best)) best = g;
+    if (domains % g == 0 && grid.row_bands % g == 0 && bits_read(g) < bits_read(best)) best = g;
   }
-  return best == 1 ? 0 : static_cast<int32_t>(grid.row_blocks / best);
+  return best == 1 ? 0 : static_cast<int32_t>(grid.row_bands / best);
 }
 
 }  // namespace
@@ -94,8 +94,8 @@ Plan share_among_threads(const Problem& problem, const Machine& machine, Plan pl
   Plan other = plan;
   for (const int parts : {1, 2, 3, 4, 6, 8}) {
     if (parts > 1) {
-      // Vector kernels take any number of rows at nearly full speed, so short blocks are made even.
-      const int64_t rows = ceil_div(grid.rows, grid.row_blocks * parts);
+      // Vector kernels take any number of rows at nearly full speed, so short bands are made even.
+      const int64_t rows = ceil_div(grid.rows, grid.row_bands * parts);
       const bool any_rows = !engine.uses_tiles() && rows >= engine.mr && rows < 8 * engine.mr;
       const int64_t mc =
           any_rows ? rows : round_up(rows, engine.uses_tiles() ? kernel::kTileRows : engine.mr);

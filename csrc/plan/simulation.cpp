@@ -22,7 +22,7 @@ class Replay {
         grid_(problem, plan),
         schedule_(plan, machine, grid_.count(), grid_.sum_bytes),
         segments_left_(schedule_.split_tiles(), plan.numerics.segments),
-        seen_(schedule_.domains() * (grid_.row_blocks + grid_.column_blocks)) {
+        seen_(schedule_.domains() * (grid_.row_bands + grid_.column_bands)) {
     for (int worker = 0; worker < schedule_.workers(); ++worker) {
       whole_.push_back(schedule_.whole_tasks(worker));
       split_.push_back(schedule_.split_tasks(worker));
@@ -78,28 +78,28 @@ class Replay {
   }
 
   double multiply(int worker, int64_t tile, Span segments, bool reduces) {
-    const int64_t row_block = tile % grid_.row_blocks;
-    const int64_t column_block = tile / grid_.row_blocks;
-    const int64_t rows = std::min<int64_t>(plan_.mc, grid_.rows - row_block * plan_.mc);
-    const int64_t cols = std::min<int64_t>(plan_.nc, problem_.n - column_block * plan_.nc);
+    const int64_t row_band = tile % grid_.row_bands;
+    const int64_t column_band = tile / grid_.row_bands;
+    const int64_t rows = std::min<int64_t>(plan_.mc, grid_.rows - row_band * plan_.mc);
+    const int64_t cols = std::min<int64_t>(plan_.nc, problem_.n - column_band * plan_.nc);
     const int domain = schedule_.domain_of(worker);
     const bool remote =
         machine_.nodes > 1 &&
-        share_with(column_block, grid_.column_blocks, machine_.nodes) != schedule_.node_of(domain);
-    uint32_t* const seen = &seen_[domain * (grid_.row_blocks + grid_.column_blocks)];
+        share_with(column_band, grid_.column_bands, machine_.nodes) != schedule_.node_of(domain);
+    uint32_t* const seen = &seen_[domain * (grid_.row_bands + grid_.column_bands)];
     const int all = plan_.numerics.segments;
     double cycles = (segments.size() < all ? handover_cycles(rows, cols) : 0) +
                     (reduces ? handover_cycles(all * rows, cols) : 0);
     for (int64_t segment = segments.begin; segment < segments.end; ++segment) {
       const int64_t length = plan_.numerics.segment;
       const int64_t depth = std::min(length, problem_.depth - segment * length);
-      const auto is_new = [&](int64_t block) {
-        return (std::exchange(seen[block], seen[block] | 1U << segment) >> segment & 1U) == 0;
+      const auto is_new = [&](int64_t band) {
+        return (std::exchange(seen[band], seen[band] | 1U << segment) >> segment & 1U) == 0;
       };
-      if (is_new(row_block)) {
+      if (is_new(row_band)) {
         x_bytes_ += static_cast<double>(rows * depth * plan_.numerics.engine->value_bytes);
       }
-      if (is_new(grid_.row_blocks + column_block)) {
+      if (is_new(grid_.row_bands + column_band)) {
         const double bytes = static_cast<double>(cols * depth * info_of(problem_.format).bits) / 8;
         weight_bytes_ += bytes;
         remote_bytes_ += remote ? bytes : 0;
@@ -117,7 +117,7 @@ class Replay {
   std::vector<Span> whole_;
   std::vector<Span> split_;
   std::vector<int> segments_left_;
-  std::vector<uint32_t> seen_;  // by domain and block, a bit for each segment that it has read
+  std::vector<uint32_t> seen_;  // by domain and band, a bit for each segment that it has read
   double x_bytes_ = 0;
   double weight_bytes_ = 0;
   double remote_bytes_ = 0;

@@ -83,7 +83,7 @@ void TileProduct::multiply_vertically(const Product& whole) const {
   }
 }
 
-// The first row block dequantizes all of Kc x Nc, and the others find it in L2.
+// The first row band dequantizes all of Kc x Nc, and the others find it in L2.
 void TileProduct::multiply_horizontally(const Product& whole) const {
   const Engine& engine = *setup_.plan.numerics.engine;
   for (int32_t k = 0; k < whole.depth; k += whole.kc) {

@@ -10,7 +10,7 @@
 namespace woq {
 
 // Each NUMA node holds a run of every layer's columns, so tiles go by node, then layer, then
-// column. Row blocks vary fastest: the codes that one tile brought from memory serve the next from
+// column. Row bands vary fastest: the codes that one tile brought from memory serve the next from
 // cache.
 class Tiling {
  public:
@@ -25,7 +25,7 @@ class Tiling {
     for (int node = 0; node < nodes; ++node) {
       for (int i = 0; i < job_->layer_count; ++i, ++parts_) {
         const Layer& layer = job_->layers[i];
-        starts[parts_ + 1] = starts[parts_] + row_blocks(layer) * column_blocks(layer, node).size();
+        starts[parts_ + 1] = starts[parts_] + row_bands(layer) * column_bands(layer, node).size();
       }
     }
   }
@@ -36,11 +36,11 @@ class Tiling {
     const int64_t part = std::upper_bound(starts_, starts_ + parts_, index) - starts_ - 1;
     const int64_t node = nodes_ == 1 ? 0 : part / job_->layer_count;
     const Layer& layer = job_->layers[part - node * job_->layer_count];
-    const int64_t blocks = row_blocks(layer);
+    const int64_t bands = row_bands(layer);
     const int64_t within = index - starts_[part];
-    const int64_t first = node == 0 ? 0 : column_blocks(layer, node).begin;
-    const int64_t row = first_row(layer) + within % blocks * plan_->mc;
-    const int64_t col = (first + within / blocks) * plan_->nc;
+    const int64_t first = node == 0 ? 0 : column_bands(layer, node).begin;
+    const int64_t row = first_row(layer) + within % bands * plan_->mc;
+    const int64_t col = (first + within / bands) * plan_->nc;
     return {&layer,
             row,
             row - rows_.begin,
@@ -53,13 +53,13 @@ class Tiling {
   int64_t first_row(const Layer& layer) const { return std::max(rows_.begin, layer.row_begin); }
   int64_t end_row(const Layer& layer) const { return std::min(rows_.end, job_->row_end(layer)); }
 
-  int64_t row_blocks(const Layer& layer) const {
+  int64_t row_bands(const Layer& layer) const {
     return ceil_div(std::max<int64_t>(end_row(layer) - first_row(layer), 0), plan_->mc);
   }
 
-  Span column_blocks(const Layer& layer, int64_t node) const {
-    const int64_t blocks = ceil_div(layer.weights[0]->n(), plan_->nc);
-    return nodes_ == 1 ? Span{0, blocks} : share_of(blocks, node, nodes_);
+  Span column_bands(const Layer& layer, int64_t node) const {
+    const int64_t bands = ceil_div(layer.weights[0]->n(), plan_->nc);
+    return nodes_ == 1 ? Span{0, bands} : share_of(bands, node, nodes_);
   }
 
   const Job* job_ = nullptr;

@@ -50,7 +50,7 @@ class TileLoops {
   }
 
   // B tiles go down K, as the codes lie in memory, through two buffers in L1. Each serves every row
-  // block, while A streams past.
+  // band, while A streams past.
   void multiply_vertically() {
     const auto after = [this](Place tile) -> Place {
       if (tile.k + p_.kc < p_.depth) return {tile.panel, tile.k + p_.kc};
@@ -67,8 +67,8 @@ class TileLoops {
     }
   }
 
-  // A row block of A stays in L1 while the B tiles of Kc x Nc stream past from L2. The first row
-  // block dequantizes the first such tiles. From then on, all the passes share the making of the
+  // A row band of A stays in L1 while the B tiles of Kc x Nc stream past from L2. The first row
+  // band dequantizes the first such tiles. From then on, all the passes share the making of the
   // next ones, in the other half of the buffer.
   void multiply_horizontally() {
     const auto after = [this](Place tile) -> Place {
@@ -104,8 +104,8 @@ class TileLoops {
     }
   }
 
-  // A pass is too short to bring its own operands from memory. So the passes of a row block share
-  // the fetching of the next row block, and the later passes over the last B tiles that of the next
+  // A pass is too short to bring its own operands from memory. So the passes of a row band share
+  // the fetching of the next row band, and the later passes over the last B tiles that of the next
   // product's first codes.
   Lookahead horizontal_lookahead(int row, Place tile) const {
     const int64_t lda = p_.a.lda;
@@ -150,14 +150,14 @@ class TileLoops {
     }
   }
 
-  // One row block times one dequantized B tile. With kWhole, it has 2 x 2 tiles of sums and the
+  // One row band times one dequantized B tile. With kWhole, it has 2 x 2 tiles of sums and the
   // order is horizontal, so no tile instruction waits on a branch.
   template <typename Operands, bool kWhole>
   __attribute__((noinline)) void multiply_pass(int row, Place tile, const std::byte* b,
                                                Lookahead ahead) {
     const Accumulators shape = kWhole ? Accumulators{true, true} : shape_at(row, tile);
     const bool streams_a = !kWhole && p_.order == LoopOrder::kVertical;
-    // The only row block goes straight on down K, so its sums need not leave the registers.
+    // The only row band goes straight on down K, so its sums need not leave the registers.
     const bool sums_stay = streams_a && p_.rows <= kMr;
     const int strip = strip_of(p_);
     const int step = step_depth(strip);

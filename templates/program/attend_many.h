@@ -1,11 +1,11 @@
-// Attention for a tile of queries, a block of keys at a time, with a running softmax. Each lane is
+// Attention for a tile of queries, a run of keys at a time, with a running softmax. Each lane is
 // a query, so that the softmax needs no sum across lanes and both products are one loop.
 
 // 4 x 4 sums + 4 + 1 of 32 registers, or 4 x 3 + 3 + 1 of 16.
 constexpr int kManyVectors = kLanes == 16 ? 4 : 3;
 constexpr int kManyQueries = kManyVectors * kLanes;
 constexpr int kManyRows = 4;
-constexpr int kBlockKeys = 64;
+constexpr int kRunKeys = 64;
 static_assert(kManyQueries <= kMostQueries);
 
 template <typename T, typename Operands, int kVectors>
@@ -34,9 +34,9 @@ class QueryTile {
       begin = smaller(begin, visible.begin);
       end = larger(end, visible.end);
     }
-    for (int first = begin; first < end; first += kBlockKeys) {
-      const int keys = smaller(kBlockKeys, (end - first + kManyRows - 1) / kManyRows * kManyRows);
-      read_block(first, keys, end - 1);
+    for (int first = begin; first < end; first += kRunKeys) {
+      const int keys = smaller(kRunKeys, (end - first + kManyRows - 1) / kManyRows * kManyRows);
+      read_run(first, keys, end - 1);
       score(keys);
       if (first < all_begin || first + keys > all_end) hide(first, keys);
       weigh(keys);
@@ -76,7 +76,7 @@ class QueryTile {
   }
 
   // With pairs, a lane of keys holds two values of one key, and a lane of values one each of two.
-  void read_block(int first, int keys, int last) {
+  void read_run(int first, int keys, int last) {
     for (int j = 0; j < keys; ++j) {
       const std::byte* row = row_at(head_.keys, smaller(first + j, last));
       for (int d = 0; d < depth_; d += kLanes)
@@ -143,7 +143,7 @@ class QueryTile {
     }
   }
 
-  // Scores become weights in place. `fade_` is what the weights of earlier blocks shrink by.
+  // Scores become weights in place. `fade_` is what the weights of earlier runs shrink by.
   void weigh(int keys) {
     Lanes largest;
     Lanes total = {};
@@ -193,11 +193,11 @@ class QueryTile {
   int count_;
   int depth_;  // lanes that a key takes
   Lanes largest_, total_, fade_;
-  Lanes scores_[kBlockKeys];
+  Lanes scores_[kRunKeys];
   Lanes q_[kMaxHeadSize / Operands::kValues];
   Lanes sums_[kMaxHeadSize];
-  uint32_t keys_[kBlockKeys * kMaxHeadSize / Operands::kValues];
-  uint32_t values_[kBlockKeys * kMaxHeadSize / Operands::kValues];
+  uint32_t keys_[kRunKeys * kMaxHeadSize / Operands::kValues];
+  uint32_t values_[kRunKeys * kMaxHeadSize / Operands::kValues];
 };
 
 // Not inlined, so that the stack holds one tile and not one of each kind.

@@ -3,8 +3,8 @@
 // strides.
 
 // Four buffers take 16 KiB, half of the smallest L1.
-constexpr int64_t kBlockFloats = 1024;
-constexpr int64_t kBlockRows = 64;
+constexpr int64_t kPieceFloats = 1024;
+constexpr int64_t kPieceRows = 64;
 
 // Rows of whole vectors, or with `uniform` of one float each. The stride counts bytes.
 struct Rows {
@@ -31,7 +31,7 @@ WOQ_INLINE bool is_transposed(const Strided& m) {
 }
 
 // A part of the matrices that fits a buffer, once its rows are padded to whole vectors.
-struct Block {
+struct Piece {
   int64_t row, col;
   int64_t rows, cols;
 
@@ -51,9 +51,9 @@ struct Block {
 
 // Calls fn(row, col) for each square of kLanes.
 template <typename Fn>
-WOQ_INLINE void for_squares(const Block& block, const Fn& fn) {
-  for (int64_t row = 0; row < block.rows; row += kLanes) {
-    for (int64_t col = 0; col < block.cols; col += kLanes) fn(row, col);
+WOQ_INLINE void for_squares(const Piece& piece, const Fn& fn) {
+  for (int64_t row = 0; row < piece.rows; row += kLanes) {
+    for (int64_t col = 0; col < piece.cols; col += kLanes) fn(row, col);
   }
 }
 
@@ -65,12 +65,12 @@ WOQ_INLINE VF gather(const std::byte* first, int64_t step, DType dtype,
   return as<VF>(VU{load<uint16_t>(first + kLane * step)...} << 16);
 }
 
-void read_rows(const Strided m, const Block block, float padding, float* to) {
-  const std::byte* const first = block.in(m);
-  const int64_t padded = block.padded();
-  if (block.is_whole_squares_in(m)) {
+void read_rows(const Strided m, const Piece piece, float padding, float* to) {
+  const std::byte* const first = piece.in(m);
+  const int64_t padded = piece.padded();
+  if (piece.is_whole_squares_in(m)) {
     return with_type(m.dtype, [&](auto type) {
-      for_squares(block, [&](int64_t row, int64_t col) {
+      for_squares(piece, [&](int64_t row, int64_t col) {
         VF square[kLanes];
         for (int i = 0; i < kLanes; ++i) {
           const std::byte* const column = first + (col + i) * m.col_stride;
@@ -83,8 +83,8 @@ void read_rows(const Strided m, const Block block, float padding, float* to) {
     });
   }
   const bool by_vectors = has_dense_rows(m) || m.dtype <= DType::kBFloat16;
-  const int64_t whole = by_vectors ? block.cols / kLanes * kLanes : 0;
-  for (int64_t row = 0; row < block.rows; ++row, to += padded) {
+  const int64_t whole = by_vectors ? piece.cols / kLanes * kLanes : 0;
+  for (int64_t row = 0; row < piece.rows; ++row, to += padded) {
     const std::byte* const from = first + row * m.row_stride;
     if (has_dense_rows(m)) {
       with_type(m.dtype, [&](auto type) {
@@ -97,41 +97,41 @@ void read_rows(const Strided m, const Block block, float padding, float* to) {
       }
     }
     if (whole < padded) store(to + padded - kLanes, splat(padding));
-    for (int64_t i = whole; i < block.cols; ++i)
+    for (int64_t i = whole; i < piece.cols; ++i)
       to[i] = read_element(from + i * m.col_stride, m.dtype);
   }
 }
 
-Rows rows_to_read(const Strided& m, Block block, float padding, float* buffer) {
-  if (block.is_whole_vectors_in(m)) return block.rows_in(m);
-  if (m.row_stride == 0) block.rows = 1;
+Rows rows_to_read(const Strided& m, Piece piece, float padding, float* buffer) {
+  if (piece.is_whole_vectors_in(m)) return piece.rows_in(m);
+  if (m.row_stride == 0) piece.rows = 1;
   const int64_t step = m.row_stride == 0 ? 0 : 1;
-  if (m.col_stride != 0 || block.cols % kLanes != 0) {
-    read_rows(m, block, padding, buffer);
-    return rows_of(buffer, step * block.padded());
+  if (m.col_stride != 0 || piece.cols % kLanes != 0) {
+    read_rows(m, piece, padding, buffer);
+    return rows_of(buffer, step * piece.padded());
   }
-  if (m.dtype == DType::kFloat32) return {block.in(m), m.row_stride, false, true};
-  for (int64_t row = 0; row < block.rows; ++row) {
-    buffer[row] = read_element(block.in(m) + row * m.row_stride, m.dtype);
+  if (m.dtype == DType::kFloat32) return {piece.in(m), m.row_stride, false, true};
+  for (int64_t row = 0; row < piece.rows; ++row) {
+    buffer[row] = read_element(piece.in(m) + row * m.row_stride, m.dtype);
   }
   return {reinterpret_cast<std::byte*>(buffer), step * 4, false, true};
 }
 
-void write_rows(const float* from, const Block block, const Strided m) {
-  std::byte* const first = block.in(m);
-  const int64_t padded = block.padded();
+void write_rows(const float* from, const Piece piece, const Strided m) {
+  std::byte* const first = piece.in(m);
+  const int64_t padded = piece.padded();
   if (m.dtype == DType::kUInt8) {
-    for (int64_t row = 0; row < block.rows; ++row) {
-      for (int64_t i = 0; i < block.cols; ++i) {
+    for (int64_t row = 0; row < piece.rows; ++row) {
+      for (int64_t i = 0; i < piece.cols; ++i) {
         first[row * m.row_stride + i * m.col_stride] = std::byte{from[row * padded + i] != 0};
       }
     }
     return;
   }
-  const int64_t dense = has_dense_rows(m) ? block.cols / kLanes * kLanes : 0;
+  const int64_t dense = has_dense_rows(m) ? piece.cols / kLanes * kLanes : 0;
   with_type(m.dtype, [&](auto type) {
-    if (block.is_whole_squares_in(m)) {
-      return for_squares(block, [&](int64_t row, int64_t col) {
+    if (piece.is_whole_squares_in(m)) {
+      return for_squares(piece, [&](int64_t row, int64_t col) {
         VF square[kLanes];
         for (int i = 0; i < kLanes; ++i) square[i] = load<VF>(from + (row + i) * padded + col);
         transpose_lanes(square);
@@ -139,14 +139,14 @@ void write_rows(const float* from, const Block block, const Strided m) {
           type.write(first + (col + i) * m.col_stride, row, square[i]);
       });
     }
-    for (int64_t row = 0; row < block.rows; ++row) {
+    for (int64_t row = 0; row < piece.rows; ++row) {
       const float* const values = from + row * padded;
       std::byte* const to = first + row * m.row_stride;
       for (int64_t i = 0; i < dense; i += kLanes) type.write(to, i, load<VF>(values + i));
-      for (int64_t i = dense; i < block.cols; i += kLanes) {
+      for (int64_t i = dense; i < piece.cols; i += kLanes) {
         std::byte rounded[kVectorBytes];
         type.write(rounded, 0, load<VF>(values + i));
-        for (int64_t lane = 0; lane < smaller<int64_t>(kLanes, block.cols - i); ++lane) {
+        for (int64_t lane = 0; lane < smaller<int64_t>(kLanes, piece.cols - i); ++lane) {
           __builtin_memcpy(to + (i + lane) * m.col_stride, rounded + lane * type.kBytes,
                            type.kBytes);
         }
@@ -241,19 +241,19 @@ class Computation {
     }
     const bool transposes = reads_down_ || is_transposed(e_.out);
     const bool in_squares = transposes && e_.rows >= kLanes && e_.operation < Operation::sum;
-    block_cols_ = smaller(e_.cols, in_squares ? kBlockFloats / 16 : kBlockFloats);
+    piece_cols_ = smaller(e_.cols, in_squares ? kPieceFloats / 16 : kPieceFloats);
     // In place, only a row's last partial vector goes through a buffer.
-    const int64_t buffered = in_place ? kLanes : Block{0, 0, 0, block_cols_}.padded();
-    block_rows_ = smaller(kBlockRows, kBlockFloats / buffered);
+    const int64_t buffered = in_place ? kLanes : Piece{0, 0, 0, piece_cols_}.padded();
+    piece_rows_ = smaller(kPieceRows, kPieceFloats / buffered);
   }
 
   // In the order of the operands' memory.
   void map_elements() {
-    const int64_t band = reads_down_ ? e_.rows : block_rows_;
+    const int64_t band = reads_down_ ? e_.rows : piece_rows_;
     for (int64_t first = 0; first < e_.rows; first += band) {
       for (int64_t col = 0; col < e_.cols; col += cols_at(col)) {
-        for (int64_t row = first; row < first + band; row += block_rows_) {
-          map_block(block_at(row, col));
+        for (int64_t row = first; row < first + band; row += piece_rows_) {
+          map_piece(piece_at(row, col));
         }
       }
     }
@@ -263,15 +263,15 @@ class Computation {
   template <typename Combine, typename Merge>
   void reduce(float start, const Combine& combine, const Merge& merge) {
     if (e_.out.row_stride == 0 && e_.out.col_stride != 0) return reduce_columns(start, combine);
-    for (int64_t row = 0; row < e_.rows; row += block_rows_) {
-      const int64_t rows = block_at(row, 0).rows;
-      VF totals[kBlockRows];
+    for (int64_t row = 0; row < e_.rows; row += piece_rows_) {
+      const int64_t rows = piece_at(row, 0).rows;
+      VF totals[kPieceRows];
       for (int64_t i = 0; i < rows; ++i) totals[i] = splat(start);
       for (int64_t col = 0; col < e_.cols; col += cols_at(col)) {
-        const Block block = block_at(row, col);
-        read(block, start);
+        const Piece piece = piece_at(row, col);
+        read(piece, start);
         for (int64_t i = 0; i < rows; ++i) {
-          totals[i] = merge(totals[i], reduce_row(i, block.padded(), start, combine, merge));
+          totals[i] = merge(totals[i], reduce_row(i, piece.padded(), start, combine, merge));
         }
       }
       for (int64_t i = rows; i % kLanes != 0; ++i) totals[i] = splat(start);
@@ -284,31 +284,31 @@ class Computation {
   }
 
  private:
-  // A row's last partial vector is a block of its own.
+  // A row's last partial vector is a piece of its own.
   int64_t cols_at(int64_t col) const {
-    const int64_t cols = smaller(block_cols_, e_.cols - col);
+    const int64_t cols = smaller(piece_cols_, e_.cols - col);
     return cols > kLanes ? cols / kLanes * kLanes : cols;
   }
 
-  Block block_at(int64_t row, int64_t col) const {
-    return {row, col, smaller(block_rows_, e_.rows - row), cols_at(col)};
+  Piece piece_at(int64_t row, int64_t col) const {
+    return {row, col, smaller(piece_rows_, e_.rows - row), cols_at(col)};
   }
 
   // An absent operand is 1, so that a sum of a is a sum of a * b.
-  void read(const Block& block, float padding) {
+  void read(const Piece& piece, float padding) {
     for (int i = 0; i < 3; ++i) {
-      in_[i] = i < e_.operand_count ? rows_to_read(e_.operands[i], block, padding, buffers_[i])
+      in_[i] = i < e_.operand_count ? rows_to_read(e_.operands[i], piece, padding, buffers_[i])
                                     : Rows{reinterpret_cast<std::byte*>(&one_), 0, false, true};
     }
   }
 
-  void map_block(const Block& block) {
-    read(block, 1);
-    const bool in_place = block.is_whole_vectors_in(e_.out);
-    const Rows out = in_place ? block.rows_in(e_.out) : rows_of(result_, block.padded());
+  void map_piece(const Piece& piece) {
+    read(piece, 1);
+    const bool in_place = piece.is_whole_vectors_in(e_.out);
+    const Rows out = in_place ? piece.rows_in(e_.out) : rows_of(result_, piece.padded());
     const bool has_bf16 = out.is_bf16 || in_[0].is_bf16 || in_[1].is_bf16 || in_[2].is_bf16;
-    (has_bf16 ? map<true> : map<false>)(e_.operation, in_, block.rows, block.padded(), out);
-    if (!in_place) write_rows(result_, block, e_.out);
+    (has_bf16 ? map<true> : map<false>)(e_.operation, in_, piece.rows, piece.padded(), out);
+    if (!in_place) write_rows(result_, piece, e_.out);
   }
 
   // Two results, so that an operation need not wait for the one before.
@@ -329,16 +329,16 @@ class Computation {
   template <typename Combine>
   WOQ_INLINE void reduce_columns(float start, const Combine& combine) {
     for (int64_t col = 0; col < e_.cols; col += cols_at(col)) {
-      const int64_t cols = block_at(0, col).padded();
+      const int64_t cols = piece_at(0, col).padded();
       for (int64_t i = 0; i < cols; i += kLanes) store(result_ + i, splat(start));
-      for (int64_t row = 0; row < e_.rows; row += block_rows_) {
-        const Block block = block_at(row, col);
-        read(block, start);
+      for (int64_t row = 0; row < e_.rows; row += piece_rows_) {
+        const Piece piece = piece_at(row, col);
+        read(piece, start);
         int64_t i = 0;
-        for (; i + 4 * kLanes <= cols; i += 4 * kLanes) add_rows<4>(i, block.rows, combine);
-        for (; i < cols; i += kLanes) add_rows<1>(i, block.rows, combine);
+        for (; i + 4 * kLanes <= cols; i += 4 * kLanes) add_rows<4>(i, piece.rows, combine);
+        for (; i < cols; i += kLanes) add_rows<1>(i, piece.rows, combine);
       }
-      write_rows(result_, {0, col, 1, block_at(0, col).cols}, e_.out);
+      write_rows(result_, {0, col, 1, piece_at(0, col).cols}, e_.out);
     }
   }
 
@@ -363,11 +363,11 @@ class Computation {
   float one_ = 1;
   bool reads_down_ = false;
   const Elements& e_;
-  int64_t block_cols_;
-  int64_t block_rows_;
+  int64_t piece_cols_;
+  int64_t piece_rows_;
   Rows in_[3];
-  alignas(kLineBytes) float buffers_[3][kBlockFloats];
-  alignas(kLineBytes) float result_[kBlockFloats];
+  alignas(kLineBytes) float buffers_[3][kPieceFloats];
+  alignas(kLineBytes) float result_[kPieceFloats];
 };
 
 void compute(const Elements& elements) {

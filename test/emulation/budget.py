@@ -88,7 +88,7 @@ def tile_cycles(m, step, run, slice_cycles, row_cycles, value_bytes, memory):
     scaling = m * row_cycles * 128 / (run or 2048)
     if vertical:
         return overlapped(tiles, 8 * slice_cycles + scaling)
-    # The first Kc of a segment is dequantized during its first row block, and each other one during
+    # The first Kc of a segment is dequantized during its first row band, and each other one during
     # the Kc before it.
     blocks, rest = 2048 // kc, (passes - 1) / passes
     first = overlapped(tiles / passes, 8 * slice_cycles + scaling / passes)

@@ -16,7 +16,7 @@ from torch import Tensor
 from woqgemm.program.graph import substitute
 
 LEAST_PAIRS = 1 << 22  # a smaller mask is simply computed
-_BLOCK_PAIRS = 1 << 21  # that are computed at a time
+_SLAB_PAIRS = 1 << 21  # that are computed at a time
 _COMPARISONS = ("le", "lt", "ge", "gt", "eq", "ne")
 OPERATIONS = frozenset(
     {*_COMPARISONS, *[f"__{n}__" for n in (*_COMPARISONS, "and", "or")], "where"}
@@ -38,8 +38,8 @@ class _Expression:
 
         return self.function(*map(of, self.operands))  # type: ignore[no-any-return]
 
-    def blocks(self) -> list[slice]:
-        step = max(_BLOCK_PAIRS // (self.shape[0] * self.shape[3]), 1)
+    def slabs(self) -> list[slice]:
+        step = max(_SLAB_PAIRS // (self.shape[0] * self.shape[3]), 1)
         return [slice(first, first + step) for first in range(0, self.shape[2], step)]
 
     @functools.cached_property
@@ -50,12 +50,12 @@ class _Expression:
         keys = torch.zeros((batch, 1, 1, count), dtype=torch.bool)
         ranges = torch.empty((batch, 1, queries, 2), dtype=torch.int32)
         totals = torch.empty((batch, 1, queries), dtype=torch.int64)
-        for part in self.blocks():
-            block = seen.rows(part).view(torch.uint8)
-            keys |= block.amax(2, keepdim=True).bool()
-            totals[:, :, part] = block.count_nonzero(3)
-            ranges[:, :, part, 0] = block.argmax(3)
-            ranges[:, :, part, 1] = count - block.flip(3).argmax(3)
+        for part in self.slabs():
+            slab = seen.rows(part).view(torch.uint8)
+            keys |= slab.amax(2, keepdim=True).bool()
+            totals[:, :, part] = slab.count_nonzero(3)
+            ranges[:, :, part, 0] = slab.argmax(3)
+            ranges[:, :, part, 1] = count - slab.flip(3).argmax(3)
         ranges[totals == 0] = 0
         before = torch.nn.functional.pad(keys[:, :, 0].cumsum(2), (1, 0))
         begin, end = (before.gather(2, ranges[..., i].long()) for i in (0, 1))
@@ -139,11 +139,9 @@ class Masks:
 
     def _write(self, storage: torch.UntypedStorage) -> None:
         expression = self.unwritten.pop(storage)
-        for part in expression.blocks():
-            block = expression.rows(part)
-            torch.empty(0, dtype=block.dtype).set_(storage).view(expression.shape)[:, :, part] = (
-                block
-            )
+        for part in expression.slabs():
+            slab = expression.rows(part)
+            torch.empty(0, dtype=slab.dtype).set_(storage).view(expression.shape)[:, :, part] = slab
 
 
 def _adds_least(expression: _Expression, dtype: torch.dtype) -> bool:
