@@ -28,7 +28,8 @@ OPTIONAL_PACKAGES =
 
 .DEFAULT_GOAL := build
 .PHONY: system-packages venv configure build lint format demo clean
-.PHONY: test-packages test-build test test-newest-torch test-every-torch test-oldest test-full
+.PHONY: test-system-packages test-packages test-build
+.PHONY: test test-newest-torch test-every-torch test-oldest test-full
 .NOTPARALLEL:
 
 system-packages:
@@ -49,6 +50,8 @@ configure: venv
 build: configure
 	cmake --build build -j $(JOBS) --target woqgemm_ops
 	@cmake --install build --prefix python --component python
+
+test-system-packages: system-packages
 
 test-packages: venv
 	@$(PYTHON) scripts/python-packages.py test

@@ -1,5 +1,6 @@
 """Builds the conformance program for emulators, and reads what it prints."""
 
+import fcntl
 import functools
 import os
 import re
@@ -37,9 +38,12 @@ def static_conformance(folder=BUILD, *options):
     """Brings the program up to date in a build folder, linked against the release library."""
     settings = ["-DCMAKE_BUILD_TYPE=Release", "-DWOQ_BUILD_TESTS=ON", *options]
     python = f"-DPython_EXECUTABLE={sys.executable}"
-    output_of("cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", python, *settings)
     jobs = os.environ.get("JOBS") or str(len(os.sched_getaffinity(0)))
-    output_of("cmake", "--build", folder, "-j", jobs, "--target", "conformance_static")
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "emulation.lock", "w") as lock:  # pytest's workers share the folder
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        output_of("cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", python, *settings)
+        output_of("cmake", "--build", folder, "-j", jobs, "--target", "conformance_static")
     return folder / "test/cpp/conformance_static"
 
 

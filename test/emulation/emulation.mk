@@ -1,5 +1,6 @@
 # The library's object code on CPUs that the host is not. See docs/testing.md.
-EMULATION_PYTEST = DEPS=$(abspath $(DEPS)) JOBS=$(JOBS) $(PYTHON) -m pytest -q test/emulation
+EMULATION_PYTEST = DEPS=$(abspath $(DEPS)) JOBS=$(JOBS) \
+  $(PYTHON) -m pytest $(PYTEST_OPTIONS) test/emulation
 
 # Without these the tests still run, to say what is missing: as a skip, in CI as a failure.
 OPTIONAL_PACKAGES += $(call for_goals,test test-full test-emulation,\
