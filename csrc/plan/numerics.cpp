@@ -201,7 +201,7 @@ Numerics numerics_for(const Problem& problem, const Engine& engine) {
   } else if (engine.unfolded() == Arithmetic::kInt16) {
     // The largest value gets 15 bits, so a value that is 2^(15 - b) times smaller keeps b.
     const int bits = problem.precision == Precision::kAuto ? bits_to_keep(problem) : 8;
-    numerics.guard_ratio = static_cast<float>(1 << (15 - bits));
+    numerics.guard_ratio = std::ldexp(1.0F, 15 - bits);
     numerics.power_of_two = problem.x_dtype != DType::kFloat32;
   }
   const bool rounds_x = engine.unfolded() == Arithmetic::kInt16 && !x_is_small_integers(problem);
