@@ -240,7 +240,7 @@ def test_plain_calls_of_1_to_16_tokens_over_a_cache(mode):
 @pytest.mark.parametrize("as_programs", [False, True])
 def test_a_long_prompts_mask_is_never_written_out(kind, as_programs, monkeypatch):
     monkeypatch.setattr(masks, "LEAST_PAIRS", 400)
-    monkeypatch.setattr(masks, "_BLOCK_PAIRS", 500)
+    monkeypatch.setattr(masks, "_SLAB_PAIRS", 500)
     monkeypatch.setattr(layers, "LEAST_PROMPT_VALUES", 1 if as_programs else 1 << 30)
     written, write = [], masks.Masks._write
     monkeypatch.setattr(masks.Masks, "_write", lambda *args: written.append(write(*args)))

@@ -2,12 +2,15 @@
 
 import copy
 import io
+import json
 from pathlib import Path
 
 import peft
 import pytest
 import safetensors.torch
 import torch
+import transformers
+from packaging.version import Version
 from tiny_models import logits
 
 import woqgemm
@@ -24,6 +27,16 @@ def folder(request):
 
 def unpickle(path):
     return torch.load(path, weights_only=False)
+
+
+def unpickle_model(path):
+    """It holds transformers' own objects, which an earlier release of that library may lack."""
+    written = json.loads((path.parent / "saved-llama/config.json").read_text())[
+        "transformers_version"
+    ]
+    if Version(transformers.__version__) < Version(written):
+        pytest.skip(f"transformers {written} pickled it")
+    return unpickle(path)
 
 
 def stored(folder, name):
@@ -78,7 +91,7 @@ def test_a_checkpoint(folder, name):
     "name", ["llama", "mixtral", "gpt2", pytest.param("gemma2", marks=pytest.mark.slow)]
 )
 def test_a_pickled_model_runs_generates_and_saves(folder, name, tmp_path):
-    model, tokens = unpickle(folder / f"{name}.pt"), stored(folder, f"{name}.tokens")
+    model, tokens = unpickle_model(folder / f"{name}.pt"), stored(folder, f"{name}.tokens")
     assert_logits(folder, name, model)
     assert torch.equal(model.generate(tokens[:, :5], max_new_tokens=4), tokens)
     torch.save(model, file := io.BytesIO())
@@ -91,16 +104,16 @@ def test_a_pickled_model_runs_generates_and_saves(folder, name, tmp_path):
 
 
 def test_a_models_state_dict_with_experts(folder):
-    config = unpickle(folder / "mixtral.pt").config
+    config = unpickle_model(folder / "mixtral.pt").config
     del config.quantization_config
-    blank = type(unpickle(folder / "mixtral.pt"))(config).eval()
+    blank = type(unpickle_model(folder / "mixtral.pt"))(config).eval()
     model = woqgemm.quantize_model(blank, "int4", precision="exact")
     model.load_state_dict(torch.load(folder / "mixtral-state_dict.pt"))
     assert_logits(folder, "mixtral", model)
 
 
 def test_a_pickled_cache_continues_its_text(folder):
-    model, tokens = unpickle(folder / "llama.pt"), stored(folder, "llama.tokens")
+    model, tokens = unpickle_model(folder / "llama.pt"), stored(folder, "llama.tokens")
     cache = unpickle(folder / "llama-cache.pt")
     assert cache.get_seq_length() == tokens.shape[1] - 1
     with torch.no_grad():
@@ -113,7 +126,7 @@ def test_a_pickled_cache_continues_its_text(folder):
 
 def test_an_adapter_whose_whole_modules_were_saved_quantized(folder):
 
-    model = peft.PeftModel.from_pretrained(unpickle(folder / "llama.pt"), folder / "adapter")
+    model = peft.PeftModel.from_pretrained(unpickle_model(folder / "llama.pt"), folder / "adapter")
     expected = safetensors.torch.load_file(folder / "adapter/expected.safetensors")["logits"]
     assert not torch.allclose(expected.double(), stored(folder, "llama"), atol=1e-2)
     torch.testing.assert_close(logits(model), expected, atol=5e-5, rtol=1e-4)
