@@ -77,10 +77,11 @@ struct Layout {
     return part < kSubScales ? ceil_div(tag.k, block->size) : groups;
   }
 
-  // The group size that the kernels see: 0 if no parameter varies along a row.
+  // The group size that the kernels see: 0 if a row's groups are all alike. Those of 8-bit floats
+  // never are, since a fold takes a group's top from its own codes.
   int64_t varying_group_size() const {
     const bool varies =
-        format().block != nullptr ||
+        format().block != nullptr || (tag.format == Format::kFp8 && tag.group_size < tag.k) ||
         (tag.per_group[kScales] | tag.per_group[kZeros] | tag.per_group[kOffsets]) != 0;
     return varies ? tag.group_size : 0;
   }

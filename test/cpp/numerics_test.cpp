@@ -198,6 +198,21 @@ TEST_P(Accuracy, ARowThatMeetsOnlySmallWeightsSurvives) {
       });
 }
 
+// The groups share one scale, and differ only in the size of their codes.
+TEST_P(Accuracy, SmallEightBitFloatsBesideLargeOnesKeepTheirBits) {
+  Spec spec = shaped(40, 64, 512);
+  spec.weight.format = Format::kFp8;
+  spec.weight.group_size = 32;
+  spec.weight.scales.extent = Extent::kScalar;
+  spec.precision = Precision::kInt8;
+  Call call(spec);
+  call.weight.scales.fill(1);
+  call.weight.codes.generate([](int64_t, int64_t k) { return k / 32 % 2 == 0 ? 0x7E : 0x30; });
+  Random random(1);
+  call.x.generate([&](int64_t, int64_t k) { return k / 32 % 2 == 0 ? 0 : random.bell(); });
+  expect_typical_error(call, 1.3e-2);
+}
+
 // x is zero under the large groups, so a fold that rounded the small ones to their unit would show.
 TEST_P(Accuracy, ASmallGroupBesideALargeOneKeepsItsBits) {
   for (const Precision precision : {Precision::kAuto, Precision::kInt8}) {
