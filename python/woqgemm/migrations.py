@@ -115,7 +115,7 @@ def adapter_with_float_modules(
             continue
         prefix = f"{name}."
         own = {key.removeprefix(prefix): t for key, t in state.items() if key.startswith(prefix)}
-        wanted = wrapper.adapter_state_dict_load_map(adapter).keys()
+        wanted = wrapper.adapter_state_dict_load_map(adapter).keys()  # type: ignore[no-untyped-call]
         if wanted <= own.keys() or wanted == wrapper.original_module.state_dict().keys():
             continue
         holder = ModuleList([copy.deepcopy(wrapper.original_module)])
