@@ -325,11 +325,14 @@ TEST(Executor, MalformedTextIsRefused) {
        {"jump", "loop 1 1 0 1", "loop 0 1 0 1", "top 1 at 0 0 complex 2", "top x",
         "append at 0 0 float32 2 1 1 0 0 none",
         "loop 4 1 0 1 exp 0 1 at 0 0 float32 2 3 1 1 0 float 1",
-        "loop 1 1 0 1 matrix_product -1 2 at 0 0 float32 2 3 5 5 1 float 1 float 1",
-        "product auto 0 none 1 none none local 0 float32 2 1 1 0 0 1 exp -1 1 local 12 float32 2 1 "
-        "1 0 0 float 1"}) {
+        "loop 1 1 0 1 matrix_product -1 2 at 0 0 float32 2 3 5 5 1 float 1 float 1"}) {
     EXPECT_THROW(program::parse(text), std::invalid_argument) << text;
   }
+  const std::string cell = " float32 2 1 1 0 0 ";
+  const std::string product =
+      "product auto 0 none 1 none none local 0" + cell + "1 exp -1 1 local ";
+  EXPECT_NO_THROW(program::parse(product + "11" + cell + "float 1"));
+  EXPECT_THROW(program::parse(product + "12" + cell + "float 1"), std::invalid_argument);
 }
 
 TEST(Teams, EveryStepRunsInTheOneRegion) {
