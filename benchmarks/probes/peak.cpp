@@ -67,8 +67,8 @@ std::string_view extended_isa(std::string_view isa) {
 }
 
 const Engine* find_engine(std::string_view isa, std::string_view arithmetic) {
-  constexpr std::string_view kFolded = "folded_";  // which multiplies with the same instruction
-  if (arithmetic.substr(0, kFolded.size()) == kFolded) arithmetic.remove_prefix(kFolded.size());
+  arithmetic.remove_prefix(arithmetic.rfind('_') +
+                           1);  // a fold multiplies with the same instruction
   for (; !isa.empty(); isa = extended_isa(isa)) {
     for (const Engine& engine : kEngines) {
       if (engine.isa == isa && engine.arithmetic == arithmetic) return &engine;

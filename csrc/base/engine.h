@@ -30,7 +30,8 @@ enum class Arithmetic : int32_t {
   kBf16,
   kFoldedBf16,
   kFoldedInt16,
-  kFoldedInt8
+  kFoldedInt8,
+  kWinogradInt16
 };
 
 // See Engine in python/woqgemm/codegen/engines.py, from which the rows are generated.
@@ -57,6 +58,7 @@ struct Engine {
       case Arithmetic::kFoldedBf16:
         return Arithmetic::kBf16;
       case Arithmetic::kFoldedInt16:
+      case Arithmetic::kWinogradInt16:
         return Arithmetic::kInt16;
       case Arithmetic::kFoldedInt8:
         return Arithmetic::kInt8;

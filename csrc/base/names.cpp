@@ -12,8 +12,9 @@ namespace {
 constexpr const char* kDTypeNames[] = {"float32", "bfloat16", "float16", "float64", "int8",
                                        "uint8",   "int16",    "int32",   "int64"};
 constexpr const char* kPrecisionNames[] = {"auto", "exact", "int16", "int8", "bf16"};
-constexpr const char* kArithmeticNames[] = {"fp32",        "int16",        "int8",       "bf16",
-                                            "folded_bf16", "folded_int16", "folded_int8"};
+constexpr const char* kArithmeticNames[] = {"fp32",        "int16",         "int8",
+                                            "bf16",        "folded_bf16",   "folded_int16",
+                                            "folded_int8", "winograd_int16"};
 constexpr const char* kOrderNames[] = {"vertical", "horizontal"};
 
 const char* name_in(const char* row) { return row; }

@@ -121,12 +121,13 @@ Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Ma
   }
 
   const int64_t row_bytes = std::max<int64_t>(problem.depth * value_bytes, 1);
-  plan.m_chunk = even_part(problem.m, kConvertedBytes / row_bytes, engine.mr);
+  plan.m_chunk = even_part(problem.m, round_up(kConvertedBytes / row_bytes, engine.mr), engine.mr);
   // A quarter of L2 each for the Mc x Kc piece of A and for the two Mc x Nc tiles of C: a
   // segment's sums and the total. The rest is for codes on their way, and for a sibling thread.
   const int64_t quarter = machine.l2_bytes / 4;
   const int64_t mc = even_part(
-      plan.m_chunk, std::min<int64_t>(quarter / (kc * value_bytes) + engine.mr, 512), engine.mr);
+      plan.m_chunk, round_up(std::min<int64_t>(quarter / (kc * value_bytes), 512), engine.mr),
+      engine.mr);
   plan.mc = static_cast<int32_t>(mc);
   plan.nc = static_cast<int32_t>(even_part(
       problem.n, std::min<int64_t>(quarter / (4 * mc) + kPanel, target.tile_columns), engine.nr));

@@ -86,8 +86,7 @@ class Explainer {
     }
     if (!can_serve(other, problem_, machine_)) return " rounds more than is permitted";
     const int64_t least = least_rows(other, problem_, machine_);
-    return problem_.m < least && !problem_.batch_invariant ? " pays from " + counted(least, "row")
-                                                           : "";
+    return problem_.m < least && least != kNoRowsPay ? " pays from " + counted(least, "row") : "";
   }
 
   void engine() {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <iterator>
-#include <limits>
 
 #include "base/rounding.h"
 #include "plan/blocking.h"
@@ -81,6 +80,7 @@ bool permits(const Problem& problem, const Engine& engine) {
     case Arithmetic::kInt8:
       return problem.x_is_mxfp4 ? x_is_small_integers(problem) : precision == Precision::kInt8;
     case Arithmetic::kFoldedInt16:
+    case Arithmetic::kWinogradInt16:
       return !problem.x_is_mxfp4 && may_round_weights(problem);
     case Arithmetic::kFoldedInt8:
       return !problem.x_is_mxfp4 && precision == Precision::kInt8;
@@ -104,6 +104,11 @@ int strip_for(const Problem& problem, const Engine& engine) {
 
 bool is_asymmetric(const Problem& problem) { return problem.has_zeros || problem.has_offsets; }
 
+// Whether a fold takes work out of the multiply.
+bool gains_from_a_fold(const Problem& problem) {
+  return is_asymmetric(problem) || kernel::span_of(problem.group_size) < kernel::kMaxStrip;
+}
+
 // The cycles to dequantize 16 lines of a B tile. test/emulation/budget.py counts them.
 double cycles_to_dequantize(const Problem& problem, Arithmetic arithmetic) {
   const FormatInfo& format = info_of(problem.format);
@@ -121,8 +126,7 @@ double cycles_for(const Problem& problem, const Engine& engine, double m) {
   if (!engine.uses_tiles()) {
     // Decoding in vector registers costs about as much as one more row. From its crossover on, a
     // fold beats the same arithmetic unfolded wherever it takes work out of the multiply.
-    const bool saves = is_asymmetric(problem) || kernel::span_of(problem.group_size) < kDepth;
-    const double folding = !engine.folds() ? 1 : saves ? 0.9 : 1.1;
+    const double folding = !engine.folds() ? 1 : gains_from_a_fold(problem) ? 0.9 : 1.1;
     // Without VNNI, bytes have short strips, and taking a zero point from each sum costs them their
     // lead over folded words once there are enough rows to pay for the fold.
     const bool short_strips = engine.max_strip < kDepth && problem.has_zeros && m >= 40;
@@ -160,10 +164,14 @@ bool applies_offsets(const Problem& problem, const Engine& engine) {
 int64_t least_rows(const Engine& engine, const Problem& problem, const Machine& machine) {
   if (!engine.folds() || engine.uses_tiles()) return engine.min_rows;
   // It has no kernel for few rows, so it cannot be the one engine for every M.
-  if (problem.batch_invariant) return std::numeric_limits<int64_t>::max();
+  if (problem.batch_invariant) return kNoRowsPay;
   const FoldRows& fold = machine.target.fold_rows(engine.value_bytes);
   int rows = is_asymmetric(problem) ? fold.asymmetric : fold.short_groups;
   if (kernel::span_of(problem.group_size) == 16) rows = std::min(rows, fold.groups_of_16);
+  if (engine.arithmetic == Arithmetic::kWinogradInt16) {
+    if (machine.target.winograd_rows == 0) return kNoRowsPay;
+    if (!gains_from_a_fold(problem)) rows = machine.target.winograd_rows;
+  }
   for (const Engine& other : kEngines) {
     if (other.isa == engine.isa && other.arithmetic == engine.unfolded() &&
         may_stream(problem, numerics_for(problem, other), machine.target)) {

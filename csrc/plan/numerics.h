@@ -17,7 +17,9 @@ Numerics numerics_for(const Problem& problem, const Engine& engine);
 // Whether the engine adds offsets to each strip's sums, where they may cancel.
 bool applies_offsets(const Problem& problem, const Engine& engine);
 
-// The fewest rows of x for which the engine is worth choosing.
+inline constexpr int64_t kNoRowsPay = INT64_MAX;
+
+// The fewest rows of x for which the engine is worth choosing, or kNoRowsPay.
 int64_t least_rows(const Engine& engine, const Problem& problem, const Machine& machine);
 
 }  // namespace woq

@@ -29,6 +29,9 @@ struct Target {
   int fused_fp32_rows;  // the same for fp32 arithmetic
   FoldRows word_fold;
   FoldRows byte_fold;  // it costs more, and each row saves less
+  // From here, Winograd's inner product pays even for a weight that gains nothing else from a fold.
+  // It needs vector adders besides the multipliers: 0 leaves it unused.
+  int winograd_rows;
 
   int tile_columns;  // the widest task of many rows
 

@@ -161,7 +161,6 @@ TEST_F(Choice, TheBf16DotProductServesOnlyWhereItIsFast) {
 
 // An engine that is never chosen would only lengthen the build.
 TEST_F(Choice, EveryEngineIsChosenForSomeProblem) {
-  machine_.target.fast_bf16_dot = true;
   problem_.group_size = 32;
   for (const Engine& candidate : kEngines) {
     machine_.isas = isas_up_to(candidate.isa);
@@ -175,7 +174,10 @@ TEST_F(Choice, EveryEngineIsChosenForSomeProblem) {
           problem_.x_dtype = problem_.y_dtype = dtype;
           for (const int64_t m : {5, 256}) {
             problem_.m = m;
-            chosen = chosen || engine() == label(candidate);
+            for (const char* target : {"zen5", "sapphire-rapids"}) {
+              machine_.target = target_named("target", target);
+              chosen = chosen || engine() == label(candidate);
+            }
           }
         }
       }

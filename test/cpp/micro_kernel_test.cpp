@@ -173,10 +173,10 @@ Spec draw_tile(Random& random, const Engine& engine, Format format, bool fused) 
   if (!engine.uses_tiles()) spec.bias.extent = Extent::kRow;
   spec.packed = false;
   // The strictest precision that the arithmetic serves, in the order of Arithmetic.
-  constexpr Precision kServed[] = {Precision::kExact, Precision::kInt16, Precision::kInt8,
-                                   Precision::kAuto,  Precision::kAuto,  Precision::kAuto,
-                                   Precision::kInt8};
-  spec.precision = kServed[static_cast<int>(engine.arithmetic)];
+  constexpr std::array kServed = {Precision::kExact, Precision::kInt16, Precision::kInt8,
+                                  Precision::kAuto,  Precision::kAuto,  Precision::kAuto,
+                                  Precision::kInt8,  Precision::kAuto};
+  spec.precision = kServed.at(static_cast<int>(engine.arithmetic));
   if (spec.precision == Precision::kInt16 && format == Format::kNf4)
     spec.precision = Precision::kBf16;
   if (spec.precision != Precision::kAuto) spec.x_dtype = spec.y_dtype = DType::kFloat32;

@@ -246,6 +246,26 @@ TEST_P(Accuracy, AGroupBeyondKDoesNotCoarsenAFold) {
   }
 }
 
+// Winograd's inner product adds a value of x to a weight in 16 bits. A lone value fills its strip's
+// range, and so does a weight whose scale is just under a power of two.
+TEST_P(Accuracy, TheLargestXBesideTheLargestWeightsDoesNotOverflow) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+    for (const double x : {1.5, 1.5078125, 1.9921875, -1.5, -1.9921875}) {
+      Spec spec = shaped(16, 16, 128);
+      spec.precision = Precision::kBf16;
+      spec.x_dtype = dtype;
+      spec.y_dtype = DType::kFloat32;
+      Call call(spec);
+      call.weight.codes.generate([](int64_t n, int64_t) { return n % 2 == 0 ? 127.0 : -128.0; });
+      call.weight.scales.fill(0.996);
+      call.x.generate([&](int64_t m, int64_t k) {
+        return k == m ? x : k % 8 == 7 || k < 16 ? x / 32 : 0;
+      });
+      expect_right(call);
+    }
+  }
+}
+
 TEST_P(Accuracy, RowsDoNotAffectEachOther) {
   for (const double intruder : {kNan, kInf, 1e30, 1e4}) {
     for (const Spec& spec : variants_of(shaped(9, 20, 200))) {

@@ -354,6 +354,23 @@ TEST(Targets, TheRowDecidesWhereAFoldTakesOver) {
   }
 }
 
+TEST(Targets, WinogradsInnerProductServesOnlyCoresWithSpareAdders) {
+  Machine machine = described(1);
+  machine.isas = isas_up_to(Isa::kAvx512Bf16);
+  const auto engine = [&](const char* target, int64_t m, int group_size) {
+    machine.target = target_named("target", target);
+    Problem asked = problem(m, 4096, 4096, 1);
+    asked.group_size = group_size;
+    return name_of(*make_plan(asked, machine).numerics.engine);
+  };
+  EXPECT_EQ(engine("zen5", 25, 32), "avx512_vnni winograd_int16");
+  EXPECT_EQ(engine("zen5", 47, 0), "avx512_vnni int16");
+  EXPECT_EQ(engine("zen5", 48, 0), "avx512_vnni winograd_int16");
+  EXPECT_EQ(engine("zen4", 512, 128), "avx512_vnni winograd_int16");
+  EXPECT_EQ(engine("ice-lake", 512, 32), "avx512_vnni folded_int16");
+  EXPECT_EQ(engine("ice-lake", 512, 0), "avx512_vnni int16");
+}
+
 TEST(Targets, OffsetsStayInRegistersUntilTheirArithmeticFolds) {
   Machine machine = described(1);
   machine.isas = isas_up_to(Isa::kAvx512Vnni);

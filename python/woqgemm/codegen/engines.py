@@ -47,7 +47,7 @@ class Arithmetic:
     @property
     def file(self) -> str:
         """Its file in templates/arithmetic/."""
-        return self.name.removeprefix("folded_")
+        return self.name.rpartition("_")[2]
 
 
 FP32 = Arithmetic("fp32", 0, 4, "kFp32Unit")
@@ -58,6 +58,8 @@ BF16 = Arithmetic("bf16", 3, 2, "kBf16Unit", converter="activations_bf16")
 FOLDED_BF16 = replace(BF16, name="folded_bf16", id=4)
 FOLDED_INT16 = replace(INT16, name="folded_int16", id=5)
 FOLDED_INT8 = replace(INT8, name="folded_int8", id=6)
+# A fold whose multiply trades a quarter of its multiplies for additions.
+WINOGRAD_INT16 = replace(INT16, name="winograd_int16", id=7)
 # Tiles multiply signed bytes by signed bytes, so their codes need no bias.
 _SIGNED_INT8 = replace(INT8, bias=None)
 
@@ -192,11 +194,17 @@ _UNFOLDED = (
     _amx(_SIGNED_INT8, _BYTES, 420),
 )
 # Without VNNI, folded bytes would saturate.
-ENGINES = _UNFOLDED + tuple(
+_FOLDED = tuple(
     _folded(engine)
     for engine in _UNFOLDED
     if engine.arithmetic is INT16 or (engine.arithmetic is INT8 and engine.isa.vnni)
 )
+# 5 x 4 accumulators + 8 B + 2 A + 2 additions = 32 registers. Without VNNI, the additions that it
+# saves after each multiply only pay for its own.
+_WINOGRAD = replace(
+    _folded(_avx512(_AVX512_VNNI, INT16, _ALL, 66)), arithmetic=WINOGRAD_INT16, mr=5
+)
+ENGINES = (*_UNFOLDED, *_FOLDED, _WINOGRAD)
 
 
 def engine_for(isa: str, arithmetic: str, format: str) -> Engine:
