@@ -17,7 +17,8 @@ inline constexpr int kPanel = 16;      // columns: one 32-bit word of each fills
 inline constexpr int kLineBytes = 64;  // one row of a panel
 inline constexpr int kStep = 16;       // depths are multiples of this; x is padded with zeros
 // 128 products of an int16 and a code less its zero point (at most 383) stay within an int32.
-// Larger operands ask for a smaller x: see MultiplyStages::reach.
+// Larger operands ask for a smaller x: see MultiplyStages::reach. Only the fold to bytes in tile
+// registers has longer strips.
 inline constexpr int kMaxStrip = 128;
 inline constexpr int kTileRows = 16;  // of an AMX tile register
 
@@ -86,7 +87,7 @@ struct Product {
   int32_t rows;
   int32_t panels;
   int32_t depth;
-  int32_t strip;  // divides kMaxStrip; the last strip may be short
+  int32_t strip;  // divides kMaxStrip, or is the engine's longer one; the last may be short
   int32_t kc;     // a multiple of kMaxStrip
   LoopOrder order;
   std::byte* buffer;      // 64-byte aligned, for two tiles of Kc x Nr values; Kc x Nc if horizontal

@@ -70,6 +70,8 @@ struct Engine {
   // Whether the parameters of W go into its operands, instead of onto each block's sums.
   constexpr bool folds() const { return arithmetic != unfolded(); }
 
+  constexpr bool folds_to_integers() const { return folds() && unfolded() != Arithmetic::kBf16; }
+
   // Whether its one stage always goes through the buffer, in loops of its own.
   constexpr bool has_own_loops() const { return register_nr == 0; }
 

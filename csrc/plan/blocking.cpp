@@ -32,6 +32,13 @@ void block_for_tiles(const Problem& problem, const Machine& machine, Plan& plan)
   plan.m_chunk = even_part(problem.m, kConvertedBytes / row_bytes, engine.mr);
   plan.mc = static_cast<int32_t>(even_part(plan.m_chunk, 512, engine.mr));
   const int64_t quarter = machine.l2_bytes / 4;
+  const int64_t columns_in_l2 = quarter / (int64_t{4} * plan.mc);
+  if (engine.folds_to_integers()) {  // a strip of B stays in L1
+    plan.kc = engine.max_strip;
+    plan.nc = static_cast<int32_t>(
+        even_part(problem.n, std::min<int64_t>(columns_in_l2, 512), engine.nr));
+    return;
+  }
 
   // The vertical order's two B buffers take a third of L1. They stay there only if the rest holds
   // all that passes between two uses of one: a tile's codes, and Mc rows of A and of C. With more
@@ -45,7 +52,7 @@ void block_for_tiles(const Problem& problem, const Machine& machine, Plan& plan)
   plan.order = vertical ? kernel::LoopOrder::kVertical : kernel::LoopOrder::kHorizontal;
   const int64_t most_kc = vertical ? short_kc : 2 * third;
   plan.kc = static_cast<int32_t>(even_part(plan.numerics.segment, most_kc, kMaxStrip));
-  const int64_t most_nc = std::min<int64_t>(quarter / (int64_t{4} * plan.mc), vertical ? 128 : 512);
+  const int64_t most_nc = std::min<int64_t>(columns_in_l2, vertical ? 128 : 512);
   plan.nc = static_cast<int32_t>(even_part(problem.n, most_nc, engine.nr));
 }
 

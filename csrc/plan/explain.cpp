@@ -152,7 +152,7 @@ class Explainer {
 
   void buffer() {
     const bool vertical = plan_.order == kernel::LoopOrder::kVertical;
-    const int copies = engine_.uses_tiles() ? 2 : 1;
+    const int copies = engine_.uses_tiles() && !engine_.folds_to_integers() ? 2 : 1;
     const int64_t columns = fused_ ? 0 : int64_t{copies} * (vertical ? engine_.nr : plan_.nc);
     const int64_t bytes = columns * plan_.kc * engine_.value_bytes;
     say("buffer",

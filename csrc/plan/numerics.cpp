@@ -15,7 +15,7 @@ constexpr int kMxfp4Block = 32;
 
 // Adding a segment to the total costs about as much as four more values of k, under 0.5% of this.
 constexpr int64_t kShortestSegment = 1024;
-// In tiles it costs as much as 120, which is 6% of this.
+// In tiles it costs as much as 120, which is 6% of this. A fold to bytes takes twice as many.
 constexpr int64_t kShortestTileSegment = 2048;
 
 // The significand bits of the finer of x's type and y's, which is what `auto` must keep.
@@ -95,7 +95,7 @@ bool permits(const Problem& problem, const Engine& engine) {
 }
 
 int strip_for(const Problem& problem, const Engine& engine) {
-  if (engine.folds() && !engine.uses_tiles()) return engine.max_strip;
+  if (engine.folds_to_integers()) return engine.max_strip;
   const int strip = std::min(kernel::span_of(problem.group_size), engine.max_strip);
   const bool integers =
       engine.arithmetic == Arithmetic::kInt16 || engine.arithmetic == Arithmetic::kInt8;
@@ -113,6 +113,8 @@ bool gains_from_a_fold(const Problem& problem) {
 double cycles_to_dequantize(const Problem& problem, Arithmetic arithmetic) {
   const FormatInfo& format = info_of(problem.format);
   if (arithmetic == Arithmetic::kInt8) return 20;
+  if (arithmetic == Arithmetic::kFoldedInt8)
+    return 108 + 1600.0 / kernel::span_of(problem.group_size);
   if (arithmetic == Arithmetic::kFoldedBf16) {
     return format.e8m0_scales ? 40 : problem.has_zeros ? 96 : 80;
   }
@@ -144,10 +146,12 @@ double cycles_for(const Problem& problem, const Engine& engine, double m) {
   const double runs = one_run ? 0 : kDepth / strip;
   const double tile_unit =
       accumulators * (kDepth / std::min(strip, line) * kMultiplyCycles + runs * kStoreCycles);
-  const double vector_unit = 2 * kDepth / line * cycles_to_dequantize(problem, engine.arithmetic) +
-                             2 * m * runs * kScaleCycles;
+  const double dequantizing = 2 * kDepth / line * cycles_to_dequantize(problem, engine.arithmetic);
+  // A fold to bytes is finished before its strip is multiplied.
+  const double before = engine.folds_to_integers() ? dequantizing : 0;
+  const double vector_unit = dequantizing - before + 2 * m * runs * kScaleCycles;
   // They share the core's window of instructions, so they do not overlap fully.
-  return std::max(tile_unit, vector_unit) + std::min(tile_unit, vector_unit) / 4;
+  return before + std::max(tile_unit, vector_unit) + std::min(tile_unit, vector_unit) / 4;
 }
 
 }  // namespace
@@ -162,9 +166,9 @@ bool applies_offsets(const Problem& problem, const Engine& engine) {
 }
 
 int64_t least_rows(const Engine& engine, const Problem& problem, const Machine& machine) {
+  // A fold to integers has no kernel for few rows, so it cannot be the one engine for every M.
+  if (engine.folds_to_integers() && problem.batch_invariant) return kNoRowsPay;
   if (!engine.folds() || engine.uses_tiles()) return engine.min_rows;
-  // It has no kernel for few rows, so it cannot be the one engine for every M.
-  if (problem.batch_invariant) return kNoRowsPay;
   const FoldRows& fold = machine.target.fold_rows(engine.value_bytes);
   int rows = is_asymmetric(problem) ? fold.asymmetric : fold.short_groups;
   if (kernel::span_of(problem.group_size) == 16) rows = std::min(rows, fold.groups_of_16);
@@ -215,10 +219,12 @@ Numerics numerics_for(const Problem& problem, const Engine& engine) {
   const bool rounds_x = engine.unfolded() == Arithmetic::kInt16 && !x_is_small_integers(problem);
   numerics.checks_sums =
       problem.precision != Precision::kInt8 && (rounds_x || applies_offsets(problem, engine));
-  const int64_t shortest = engine.uses_tiles() ? kShortestTileSegment : kShortestSegment;
+  const int64_t shortest = !engine.uses_tiles()         ? kShortestSegment
+                           : engine.folds_to_integers() ? 2 * kShortestTileSegment
+                                                        : kShortestTileSegment;
   const int64_t wanted = std::clamp<int64_t>(ceil_div(problem.depth, shortest), 1, kMaxSegments);
-  numerics.segment =
-      round_up(std::max<int64_t>(ceil_div(problem.depth, wanted), 1), kernel::kMaxStrip);
+  numerics.segment = round_up(std::max<int64_t>(ceil_div(problem.depth, wanted), 1),
+                              std::max(numerics.strip, kernel::kMaxStrip));
   numerics.segments = static_cast<int32_t>(ceil_div(problem.depth, numerics.segment));
   return numerics;
 }

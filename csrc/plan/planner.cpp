@@ -87,15 +87,16 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Machine& machine
   const auto column = static_cast<int32_t>(std::min<int64_t>(grid.row_bands, kMaxTileSide));
   vary(first.nc < problem.n, [](Plan& plan) { plan.nc *= 2; });
   vary(true, [](Plan& plan) { plan.nc = half_of(plan.nc, kPanel); });
-  vary(first.kc < first.numerics.segment, [](Plan& plan) { plan.kc *= 2; });
-  vary(true, [](Plan& plan) { plan.kc = half_of(plan.kc, kMaxStrip); });
+  const bool takes_kc = engine.max_strip <= kMaxStrip;
+  vary(takes_kc && first.kc < first.numerics.segment, [](Plan& plan) { plan.kc *= 2; });
+  vary(takes_kc, [](Plan& plan) { plan.kc = half_of(plan.kc, kMaxStrip); });
   vary(first.mc < grid.rows, [](Plan& plan) { plan.mc *= 2; });
   vary(first.mc > engine.mr, [&](Plan& plan) { plan.mc = half_of(plan.mc, engine.mr); });
   // Beyond a few passes over the codes, decoding them once is sure to win.
   vary(!engine.has_own_loops() &&
            (fused || first.mc <= std::max(2 * first.fused_rows, 4 * engine.mr)),
        [&](Plan& plan) { plan.fused_rows = fused ? 0 : plan.mc; });
-  vary(first.mc > engine.mr && (engine.uses_tiles() || !engine.folds()), [](Plan& plan) {
+  vary(first.mc > engine.mr && !engine.folds_to_integers(), [](Plan& plan) {
     const bool vertical = plan.order == kernel::LoopOrder::kVertical;
     plan.order = vertical ? kernel::LoopOrder::kHorizontal : kernel::LoopOrder::kVertical;
   });

@@ -12,7 +12,12 @@ class GroupFold {
   WOQ_INLINE VI top(Source& /*codes*/, int /*depth*/) const {
     const VF step = scale_ * (Codes::kIntegerUnit / kUnitsInTop);
     const VF base = offset_ * (1 / kUnitsInTop);
-    const auto at = [&](VF u) { return as<VI>(multiply_add(u - zero_, step, base)) & 0x7FFFFFFF; };
+    const auto at = [&](VF u) {
+      VF value = multiply_add(u - zero_, step, base);
+      // With the use of -128, bytes that have one scale fold to themselves.
+      if constexpr (kSignedBytes) value = value < 0 ? value * (kUnitsInTop / 128) : value;
+      return as<VI>(value) & 0x7FFFFFFF;
+    };
     return larger(at(lowest()), at(highest()));
   }
 

@@ -3,7 +3,7 @@ bool fold_panel(const Product& p, int panel, int k, std::byte* first_out, float*
                 int32_t* ceilings) {
   constexpr int kOperands = Codes::kPerWord / 2;
   const GroupTile groups = p.b.groups;
-  const int depth = smaller(kMaxStrip, p.depth - k);
+  const int depth = smaller(kFoldedStrip, p.depth - k);
   const int span = 1 << groups.shift;
   VI left{};
   WOQ_NO_UNROLL
@@ -13,7 +13,7 @@ bool fold_panel(const Product& p, int panel, int k, std::byte* first_out, float*
     auto scan = source;
     const int64_t first_at = group_index(groups, panel, k) + v * kLanes;
     const VI ceiling = load<VI>(ceilings + v * kLanes);
-    VI tops[kMaxStrip / kStep];
+    VI tops[kFoldedStrip / kStep];
     VI top{};
     int count = 0;
     for (int at = 0; at < depth; at += span, ++count) {
@@ -46,7 +46,8 @@ bool fold_panel(const Product& p, int panel, int k, std::byte* first_out, float*
             if constexpr (kFractionBits == 0) {
               store(out, group(word, i));
             } else {
-              store(out, group(word, i) >> kFractionBits |
+              const VU16 low = group(word, i) >> kFractionBits;
+              store(out, (kSignedBytes ? low & 0xFF : low) |
                              ((group(word, i + 1) << (8 - kFractionBits)) & 0xFF00));
             }
           }

@@ -58,7 +58,7 @@ TEST_P(Range, AScaleOutOfRangeLeavesTheBitsIndependentOfThePlan) {
 TEST_P(Range, EachEngineGivesARowTheSameBitsForEveryM) {
   for (const Engine* engine : engines_of(GetParam())) {
     for (const int64_t group_size : {0, 16, 128}) {
-      Spec spec = shaped(1, 20, 300);
+      Spec spec = shaped(1, 20, 600);
       spec.weight.format = Format::kInt4;
       spec.weight.group_size = group_size;
       spec.precision = Precision::kInt8;  // which permits every engine
@@ -131,23 +131,27 @@ TEST_F(Choice, XIsRoundedToBf16OnlyOnRequest) {
   problem_.x_dtype = DType::kFloat32;
   EXPECT_EQ(engine(), "avx512_fp32");
   problem_.precision = Precision::kInt8;
-  EXPECT_EQ(engine(), "amx_int8");
+  EXPECT_EQ(engine(), "amx_folded_int8");
   problem_.precision = Precision::kBf16;
   EXPECT_EQ(engine(), "amx_bf16");
 }
 
-TEST_F(Choice, Int8PrecisionTakesBf16TilesWhereBytesWouldBeSlower) {
-  problem_.m = 512;
+TEST_F(Choice, Int8PrecisionFoldsToBytesOnceTheRowsPayForIt) {
   problem_.x_dtype = problem_.y_dtype = DType::kFloat32;
   problem_.precision = Precision::kInt8;
   problem_.format = Format::kInt4;
-  problem_.group_size = 128;
-  EXPECT_EQ(engine(), "amx_int8");
-  problem_.group_size = 32;
-  for (const Format format : {Format::kInt4, Format::kQ4_K, Format::kNf4, Format::kFp8}) {
-    problem_.format = format;
-    EXPECT_EQ(engine(), "amx_folded_bf16");
+  for (const int64_t m : {32, 512}) {
+    problem_.m = m;
+    problem_.group_size = 128;
+    EXPECT_EQ(engine(), m == 32 ? "amx_int8" : "amx_folded_int8");
+    problem_.group_size = 32;
+    for (const Format format : {Format::kQ4_K, Format::kNf4, Format::kFp8, Format::kInt4}) {
+      problem_.format = format;
+      EXPECT_EQ(engine(), m == 32 ? "amx_folded_bf16" : "amx_folded_int8");
+    }
   }
+  problem_.batch_invariant = true;
+  EXPECT_EQ(engine(), "amx_folded_bf16");
 }
 
 TEST_F(Choice, TheBf16DotProductServesOnlyWhereItIsFast) {

@@ -113,7 +113,7 @@ constexpr const char* kPathNames[kPaths] = {"fused", "vertical", "horizontal"};
 
 // A fold has its own loops, and so has one path.
 bool has_path(const Engine& engine, Path path) {
-  return folds_to_integers(engine) ? path == kFused : path != kFused || !engine.uses_tiles();
+  return engine.folds_to_integers() ? path == kFused : path != kFused || !engine.uses_tiles();
 }
 
 struct Target {
@@ -199,8 +199,7 @@ class Conformance {
     if (settings_.only_case >= 0) describe();
     as_user ? runner.run_public() : runner.run(plan);
     record(spec, plan);
-    std::string error =
-        find_error(call.y, Reference(call, folds_to_integers(*plan.numerics.engine)));
+    std::string error = find_error(call.y, Reference(call, folds_of(*plan.numerics.engine)));
     if (error.empty() && random.one_in(4)) error = find_changed_bits(call, runner, plan, random);
     if (error.empty() && random.one_in(8)) error = find_round_trip_error(call.weight, random);
     if (!error.empty()) {
@@ -254,7 +253,7 @@ class Conformance {
         !engine.uses_tiles()) {
       path = kFused;
     }
-    if (folds_to_integers(engine)) path = kFused;
+    if (engine.folds_to_integers()) path = kFused;
     auto& counts = counts_[label(engine)];
     ++counts[path];
     if (plan.threads > 1) ++counts[kPaths];

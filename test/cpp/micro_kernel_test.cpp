@@ -196,7 +196,7 @@ class MicroKernels : public IsaTest {
       if (!plan) continue;
       const int layout = trial % Operands::kLayouts;
       std::string error = Operands(call, plan->numerics, *stages, layout).run(fused, call.y);
-      if (error.empty()) error = find_error(call.y, Reference(call, folds_to_integers(engine)));
+      if (error.empty()) error = find_error(call.y, Reference(call, folds_of(engine)));
       ASSERT_EQ(error, "") << label(engine) << ", layout " << layout << ", "
                            << to_string(call.spec);
       ++ran;

@@ -266,6 +266,24 @@ TEST_P(Accuracy, TheLargestXBesideTheLargestWeightsDoesNotOverflow) {
   }
 }
 
+// Whole and short strips of the longest kind, whole and short tiles, and groups that are left over.
+TEST_P(Accuracy, ManyRowsOfBytesOverSeveralLongStrips) {
+  for (const Scales scales : {Scales::kAny, Scales::kWideRange}) {
+    for (const Format format : {Format::kInt8, Format::kInt4, Format::kFp8}) {
+      Spec spec = shaped(format == Format::kInt4 ? 113 : 70, 40, 1008);
+      spec.precision = Precision::kInt8;
+      spec.x_values = Values::kOutliers;
+      spec.y_dtype = DType::kFloat32;
+      spec.weight.format = format;
+      spec.weight.group_size = 48;
+      spec.weight.scale_values = scales;
+      spec.k += format == Format::kInt8 ? 100 : 0;
+      Call call(spec);
+      expect_right(call);
+    }
+  }
+}
+
 TEST_P(Accuracy, RowsDoNotAffectEachOther) {
   for (const double intruder : {kNan, kInf, 1e30, 1e4}) {
     for (const Spec& spec : variants_of(shaped(9, 20, 200))) {

@@ -48,7 +48,7 @@ TEST_P(Streaming, IsRightAndKeepsTheBits) {
         Plan plan = runner.plan_for(*engine).value_or(Plan{});
         ASSERT_TRUE(plan.streams);
         runner.run(plan);
-        EXPECT_EQ(find_error(call.y, Reference(call, false)), "");
+        EXPECT_EQ(find_error(call.y, Reference(call, Folds::kNever)), "");
         const auto streamed = call.y.bits();
         plan.streams = false;
         runner.run(plan);

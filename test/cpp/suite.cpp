@@ -23,10 +23,10 @@ void IsaTest::expect_each(Call& call, const std::function<std::string()>& check)
 
 void IsaTest::expect_right(Call& call) {
   Runner runner(call, machine());
-  std::optional<Reference> references[2];
+  std::optional<Reference> references[3];
   for (const Plan& plan : plans_of(runner)) {
-    const bool folds = folds_to_integers(*plan.numerics.engine);
-    std::optional<Reference>& reference = references[int{folds}];
+    const Folds folds = folds_of(*plan.numerics.engine);
+    std::optional<Reference>& reference = references[static_cast<int>(folds)];
     if (!reference) reference.emplace(call, folds);
     runner.run(plan);
     ASSERT_EQ(find_error(call.y, *reference), "")

@@ -117,6 +117,31 @@ def tile_row(engine, functions, format, group, operands):
     return [engine, layer, budget, *cells]
 
 
+def folded_bytes_row(functions, format, group):
+    """A strip of 512 is folded, and then stays in L1 while A and C pass from L2."""
+    name = rf"::{format}::fold_panel"
+    lines = loop_of(functions, name, "vpmulhrsw")
+    # A group is visited twice: for its top, and in the loop around that of its lines.
+    visits = (
+        loop_of(functions, name, "vfmadd").cycles + loop_of(functions, name, "vcvtps2dq").cycles
+    )
+    fold = 64 / lines.stores * lines.cycles + 2 * 128 / (group or 128) * (visits - lines.cycles)
+    step = loop_of(functions, r"::multiply_pass\(", "tdpbssd")
+    memory = memory_cycles(LAYERS[format][0], group)
+    cells = []
+    for m in ROWS:
+        passes, accumulators = math.ceil(m / 32), 2 * math.ceil(m / 16)
+        tiles = accumulators * 2 * 16 + 128 / 512 * (16 * accumulators + 52 * passes)
+        tiles = max(tiles, accumulators * (1024 + 128 / 512 * 2048) / L2_BYTES)
+        clearing = 2 * m * 128 / K
+        cycles = fold + overlapped(tiles, 2 * passes * step.cycles) + clearing
+        cells.append(efficiency(m, cycles + runtime_cycles(m, 4096), memory, 1024))
+    layer = format + (f", groups of {group}" if group else "")
+    operations = (lines.multiplies + lines.others) * 16 / lines.stores
+    return ["amx_folded_int8", layer, f"{operations:.0f}: {fold / 4:.0f}", *cells]
+
+
+FOLDED_BYTES_LAYERS = (("int8", 0), ("int4", 128), ("int4", 32), ("nf4", 64), ("mxfp4", 32))
 TILE_LAYERS = (
     ("amx_bf16", "int8", 0, "Plain"),
     ("amx_bf16", "int8", 128, "Plain"),
@@ -145,7 +170,8 @@ def main():
     code = {engine: functions_of(engine_object(engine)) for engine in engines}
     print_table(
         ["Engine", "Weight", "Dequantize", *(f"M = {m}" for m in ROWS)],
-        [tile_row(engine, code[engine], *layer) for engine, *layer in TILE_LAYERS],
+        [tile_row(engine, code[engine], *layer) for engine, *layer in TILE_LAYERS]
+        + [folded_bytes_row(code["amx_folded_int8"], *layer) for layer in FOLDED_BYTES_LAYERS],
     )
 
 

@@ -6,7 +6,7 @@ import pytest
 from builds import engine_object, output_of, static_conformance, x86_engines
 from disassembly import MULTIPLIES, functions_of
 
-KERNELS = re.compile(r"::(multiply_codes_tile<|multiply_passes<|multiply_pass<)")
+KERNELS = re.compile(r"::(multiply_codes_tile<|multiply_passes<|multiply_pass[<(])")
 TILE_MULTIPLIES = re.compile("tdp")
 CONFIGURES = ("ldtilecfg", "sttilecfg", "tilerelease")
 

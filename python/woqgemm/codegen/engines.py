@@ -62,6 +62,7 @@ FOLDED_INT8 = replace(INT8, name="folded_int8", id=6)
 WINOGRAD_INT16 = replace(INT16, name="winograd_int16", id=7)
 # Tiles multiply signed bytes by signed bytes, so their codes need no bias.
 _SIGNED_INT8 = replace(INT8, bias=None)
+_SIGNED_FOLDED_INT8 = replace(FOLDED_INT8, bias=None)
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,10 @@ class Engine:
     @property
     def name(self) -> str:
         return f"{self.isa.name}_{self.arithmetic.name}"
+
+    @property
+    def folds_to_integers(self) -> bool:
+        return self.unit.endswith("folded_engine")
 
     @property
     def format_rows(self) -> list[Code]:
@@ -204,7 +209,11 @@ _FOLDED = tuple(
 _WINOGRAD = replace(
     _folded(_avx512(_AVX512_VNNI, INT16, _ALL, 66)), arithmetic=WINOGRAD_INT16, mr=5
 )
-ENGINES = (*_UNFOLDED, *_FOLDED, _WINOGRAD)
+# Sums leave the tiles after each strip, which takes as long as two steps of 64.
+_FOLDED_TILES = replace(
+    _amx(_SIGNED_FOLDED_INT8, _ALL, 560), max_strip=512, unit="amx_folded_engine"
+)
+ENGINES = (*_UNFOLDED, *_FOLDED, _WINOGRAD, _FOLDED_TILES)
 
 
 def engine_for(isa: str, arithmetic: str, format: str) -> Engine:

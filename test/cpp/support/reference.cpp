@@ -58,7 +58,8 @@ struct Group {
 
 // What a precision may do, from docs/numerics.md. u is half a unit in the last place.
 struct Permissions {
-  Permissions(const Spec& spec, bool may_fold) {
+  Permissions(const Spec& spec, Folds folds) {
+    const bool may_fold = folds != Folds::kNever;
     const auto has = [&](DType dtype) {
       return spec.y_dtype == dtype || (!spec.mxfp4_x && spec.x_dtype == dtype);
     };
@@ -76,7 +77,8 @@ struct Permissions {
       guard = 128;
     } else if (spec.precision == Precision::kInt8) {
       integer_u = 1.0 / 253;  // half a step of largest / 127, itself rounded
-      weight_u = 0x1p-8;      // bf16 arithmetic is more exact, so it may serve
+      if (folds == Folds::kInTiles && !spec.mxfp4_x) strip = 512;
+      weight_u = 0x1p-8;  // bf16 arithmetic is more exact, so it may serve
     }
     if (spec.mxfp4_x) integer_u = 0;
     checked = spec.precision != Precision::kInt8;
@@ -85,6 +87,7 @@ struct Permissions {
     if (may_fold || spec.weight.format == Format::kNf4) sum_u = 0x1.01p-18;
   }
 
+  int64_t strip = 128;   // the longest
   double weight_u = 0;   // relative to a weight's size
   double x_u = 0;        // relative to a value of x
   double integer_u = 0;  // relative to the largest value in a strip of x
@@ -96,7 +99,7 @@ struct Permissions {
 
 // The largest value that a rounded strip made from these values can have.
 double largest_in_strip(const double* begin, const double* end, double guard) {
-  double magnitudes[128];
+  double magnitudes[512];
   double* last = magnitudes;
   for (const double* x = begin; x != end; ++x) {
     if (*x != 0 && std::isfinite(*x)) *last++ = std::fabs(*x);
@@ -108,12 +111,12 @@ double largest_in_strip(const double* begin, const double* end, double guard) {
 }
 
 // How far each value of a row may move when it is rounded to an integer. A strip is an aligned run
-// of 16 to 128 values; under g_idx it may be any of the row's.
+// of 16 values or more; under g_idx it may be any of the row's.
 std::vector<double> rounding_errors(const double* x, int64_t k, const Permissions& may,
                                     bool permuted) {
   std::vector<double> largest(k);
   if (may.integer_u == 0) return largest;
-  for (int64_t strip = 16; strip <= 128; strip *= 2) {
+  for (int64_t strip = 16; strip <= may.strip; strip *= 2) {
     for (int64_t start = 0; start < k; start += strip) {
       const int64_t end = std::min(start + strip, k);
       const double top = largest_in_strip(x + start, x + end, permuted ? kInf : may.guard);
@@ -137,9 +140,8 @@ double after_check(double error, double share, double size) {
   return share < 1 ? std::fmin(error, share / (1 - share) * size) : error;
 }
 
-// Takes the top of each weight's group to that of its strip of 128, but to no more than 8 times it.
-void spread_tops(double* tops, int64_t k, bool permuted) {
-  const int64_t strip = permuted ? k : 128;
+// Takes the top of each weight's group to that of its strip, but to no more than 8 times it.
+void spread_tops(double* tops, int64_t k, int64_t strip) {
   for (int64_t start = 0; start < k; start += strip) {
     double* const end = tops + std::min(start + strip, k);
     double most = 0;
@@ -170,7 +172,7 @@ std::vector<double> activations(const Call& call) {
 
 }  // namespace
 
-ReferenceWeight::ReferenceWeight(const Weight& weight)
+ReferenceWeight::ReferenceWeight(const Weight& weight, int64_t strip)
     : values(weight.codes.rows() * weight.in_features),
       sizes(values.size()),
       inexact_sizes(values.size()),
@@ -204,16 +206,16 @@ ReferenceWeight::ReferenceWeight(const Weight& weight)
       row[k] = weight.format == Format::kFp8 ? largest[group_of[k]]
                                              : groups[group_of[k]].top(lowest, highest);
     }
-    spread_tops(row, depth, weight.g_idx.present());
+    spread_tops(row, depth, weight.g_idx.present() ? depth : strip);
     for (int64_t k = 0; k < depth; ++k) row[k] = sizes[n * depth + k] == 0 ? 0 : row[k];
   }
 }
 
-Reference::Reference(const Call& call, bool may_fold) {
+Reference::Reference(const Call& call, Folds folds) {
   const Spec& spec = call.spec;
-  const ReferenceWeight w(call.weight);
   const std::vector<double> all_x = activations(call);
-  const Permissions may(spec, may_fold);
+  const Permissions may(spec, folds);
+  const ReferenceWeight w(call.weight, may.strip);
   // Each fp32 operation on the way from a product to y may add 2^-24 of the sum of sizes. No chain
   // of them is longer than one run of products, the sums of such runs, and the scales and bias.
   const int64_t chain = std::min<int64_t>(spec.k, 512) + spec.k / 16 + 16;

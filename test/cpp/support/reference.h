@@ -11,7 +11,7 @@ namespace woq::test {
 
 // Each is [N, K], row-major.
 struct ReferenceWeight {
-  explicit ReferenceWeight(const Weight& weight);
+  explicit ReferenceWeight(const Weight& weight, int64_t strip = 128);
 
   std::vector<double> values;
   // The size of the terms that make each value: |value|, unless an offset or a fraction of a zero
@@ -23,10 +23,12 @@ struct ReferenceWeight {
   std::vector<double> tops;
 };
 
+// Whether an engine folds the weight to integers. In AMX's tiles, the strips of a fold are longer.
+enum class Folds : uint8_t { kNever, kInVectors, kInTiles };
+
 // y before it is rounded, and the error allowed in each element. Each is [M, N], row-major.
 struct Reference {
-  // Without `may_fold`, the bounds are those of the engines that do not fold into integers.
-  explicit Reference(const Call& call, bool may_fold = true);
+  explicit Reference(const Call& call, Folds folds = Folds::kInVectors);
 
   std::vector<double> values;
   std::vector<double> bounds;

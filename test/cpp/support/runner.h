@@ -11,6 +11,7 @@
 #include "plan/plan.h"
 #include "runtime/linear.h"
 #include "support/call.h"
+#include "support/reference.h"
 
 namespace woq::test {
 
@@ -23,8 +24,9 @@ Machine machine_up_to(Isa isa);
 
 std::string label(const Engine& engine);
 
-inline bool folds_to_integers(const Engine& engine) {
-  return engine.folds() && !engine.uses_tiles();
+inline Folds folds_of(const Engine& engine) {
+  if (!engine.folds_to_integers()) return Folds::kNever;
+  return engine.uses_tiles() ? Folds::kInTiles : Folds::kInVectors;
 }
 
 // Packs into memory that lies against an unmapped page.

@@ -76,6 +76,14 @@ class L1Cache : public model::Observer {
   int64_t misses_ = 0;
 };
 
+std::vector<const Engine*> tile_engines(bool folds_to_integers) {
+  std::vector<const Engine*> engines;
+  for (const Engine* engine : engines_of(Isa::kAmx)) {
+    if (engine->folds_to_integers() == folds_to_integers) engines.push_back(engine);
+  }
+  return engines;
+}
+
 class Traffic : public testing::TestWithParam<const Engine*> {
  protected:
   static const Engine& engine() { return *GetParam(); }
@@ -104,7 +112,7 @@ class Traffic : public testing::TestWithParam<const Engine*> {
     model::observer = &observer;
     runner.run(plan);
     model::observer = nullptr;
-    EXPECT_EQ(find_error(call.y, Reference(call)), "");
+    EXPECT_EQ(find_error(call.y, Reference(call, folds_of(engine()))), "");
     return plan;
   }
 
@@ -112,7 +120,7 @@ class Traffic : public testing::TestWithParam<const Engine*> {
     return observe(spec, observer, [](Plan&) {});
   }
 };
-INSTANTIATE_TEST_SUITE_P(, Traffic, testing::ValuesIn(engines_of(Isa::kAmx)),
+INSTANTIATE_TEST_SUITE_P(, Traffic, testing::ValuesIn(tile_engines(false)),
                          [](const auto& info) { return label(*info.param); });
 
 TEST_P(Traffic, EachBTileIsDequantizedOnceForEachMcBlock) {
@@ -174,6 +182,22 @@ TEST_P(Traffic, BuffersThatAreTooLargeWouldBeNoticed) {
   L1Cache cache(kL1Bytes, true);
   observe(layer(Format::kInt8, 64, 32, 2048), cache, [](Plan& plan) { plan.kc = 2048; });
   EXPECT_GT(cache.miss_rate(), 0.5);
+}
+
+using FoldedTraffic = Traffic;
+INSTANTIATE_TEST_SUITE_P(, FoldedTraffic, testing::ValuesIn(tile_engines(true)),
+                         [](const auto& info) { return label(*info.param); });
+
+TEST_P(FoldedTraffic, SumsLeaveTheTilesOnceForEightMultiplies) {
+  for (const int64_t m : {16, 49, 80, 96}) {
+    Spec spec = layer(Format::kInt4, m, 48, 1024);
+    spec.weight.scales.extent = Extent::kRow;  // so that no group is folded in a pass of its own
+    Counters counters;
+    observe(spec, counters);
+    EXPECT_EQ(counters.counts[Event::kMultiply], ceil_div(m, 16) * lines_of_b(spec) / 16) << m;
+    EXPECT_EQ(counters.counts[Event::kTileStore], counters.counts[Event::kMultiply] / 8 * 16) << m;
+    EXPECT_EQ(counters.counts[Event::kConfigure], 1) << m;
+  }
 }
 
 }  // namespace
