@@ -15,7 +15,7 @@ constexpr int kMxfp4Block = 32;
 
 // Adding a segment to the total costs about as much as four more values of k, under 0.5% of this.
 constexpr int64_t kShortestSegment = 1024;
-// In tiles it costs as much as 120, which is 6% of this. A fold to bytes takes twice as many.
+// In tiles it costs as much as 120, which is 6% of this.
 constexpr int64_t kShortestTileSegment = 2048;
 
 // The significand bits of the finer of x's type and y's, which is what `auto` must keep.
@@ -219,9 +219,9 @@ Numerics numerics_for(const Problem& problem, const Engine& engine) {
   const bool rounds_x = engine.unfolded() == Arithmetic::kInt16 && !x_is_small_integers(problem);
   numerics.checks_sums =
       problem.precision != Precision::kInt8 && (rounds_x || applies_offsets(problem, engine));
-  const int64_t shortest = !engine.uses_tiles()         ? kShortestSegment
-                           : engine.folds_to_integers() ? 2 * kShortestTileSegment
-                                                        : kShortestTileSegment;
+  // A fold to integers has rows enough to share out, so it needs fewer segments for that.
+  const int64_t shortest = (engine.uses_tiles() ? kShortestTileSegment : kShortestSegment) *
+                           (engine.folds_to_integers() ? 2 : 1);
   const int64_t wanted = std::clamp<int64_t>(ceil_div(problem.depth, shortest), 1, kMaxSegments);
   numerics.segment = round_up(std::max<int64_t>(ceil_div(problem.depth, wanted), 1),
                               std::max(numerics.strip, kernel::kMaxStrip));
