@@ -68,11 +68,11 @@ int fused_rows_of(const Problem& problem, const Engine& engine, const Target& ta
 
 }  // namespace
 
-bool may_stream(const Problem& problem, const Numerics& numerics, const Target& target) {
+bool may_stream(const Problem& problem, const Numerics& numerics) {
   const FormatInfo& format = info_of(problem.format);
-  return target.streamed_rows != 0 && problem.storage == Storage::kPacked && !problem.reordered &&
-         !problem.has_zeros && problem.has_offsets == format.has_strip_offsets() &&
-         problem.depth != 0 && problem.depth % kernel::kStreamStep == 0 &&
+  return problem.storage == Storage::kPacked && !problem.reordered && !problem.has_zeros &&
+         problem.has_offsets == format.has_strip_offsets() && problem.depth != 0 &&
+         problem.depth % kernel::kStreamStep == 0 &&
          (format.block != nullptr || (numerics.strip >= kernel::kStreamStep &&
                                       (problem.group_size & (problem.group_size - 1)) == 0)) &&
          built_stream_kernel(*numerics.engine, problem.format) != nullptr;
@@ -108,7 +108,7 @@ Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Ma
     // Several passes take turns on short pieces, so that memory is read at an even pace.
     const bool one_pass = problem.m <= kRowsInOnePass || problem.storage != Storage::kPacked;
     plan.kc = static_cast<int32_t>(one_pass ? numerics.segment : 2 * kMaxStrip);
-    plan.streams = may_stream(problem, numerics, target);
+    plan.streams = target.streamed_rows != 0 && may_stream(problem, numerics);
     if (plan.streams) {
       const int64_t columns = 8 * kStreamedTaskBytes / (problem.depth * bits);
       plan.nc =

@@ -19,9 +19,9 @@ inline constexpr int kRowsInPlace = 16;
 // The plan that is best for one thread.
 Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Machine& machine);
 
-// Whether few rows take the streaming kernel. Each weight must also have scales of a type that it
-// reads: see TileProduct::can_stream.
-bool may_stream(const Problem& problem, const Numerics& numerics, const Target& target);
+// Whether few rows can take the streaming kernel. Each weight must also have scales of a type that
+// it reads: see TileProduct::can_stream.
+bool may_stream(const Problem& problem, const Numerics& numerics);
 
 }  // namespace woq
 

@@ -178,7 +178,7 @@ int64_t least_rows(const Engine& engine, const Problem& problem, const Machine& 
   }
   for (const Engine& other : kEngines) {
     if (other.isa == engine.isa && other.arithmetic == engine.unfolded() &&
-        may_stream(problem, numerics_for(problem, other), machine.target)) {
+        may_stream(problem, numerics_for(problem, other))) {
       rows = std::max(rows, machine.target.streamed_rows + 1);
     }
   }

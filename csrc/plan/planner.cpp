@@ -108,7 +108,7 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Machine& machine
   vary(most > 8 || grid.rows * problem.n * problem.depth < (int64_t{1} << 22),
        [](Plan& plan) { plan.threads = half_of(plan.threads, 1); });
   vary(domains, [&](Plan& plan) { plan.domain_chunk = plan.domain_chunk != 0 ? 0 : column; });
-  vary(fused && problem.storage == Storage::kPacked,
+  vary(fused && problem.storage == Storage::kPacked && !first.streams,
        [](Plan& plan) { plan.prefetch = plan.prefetch > 512 ? 512 : 16384; });
   vary(domains, [&](Plan& plan) { plan.domain_chunk = 8 * column; });
   for (const Engine& other : kEngines) {
@@ -116,6 +116,8 @@ std::vector<Plan> candidate_plans(const Problem& problem, const Machine& machine
       plans.push_back(plan_with(other, problem, machine));
     }
   }
+  vary(fused && may_stream(problem, first.numerics),
+       [](Plan& plan) { plan.streams = !plan.streams; });
   return plans;
 }
 

@@ -16,15 +16,15 @@ constexpr int32_t kMaxKc = 8192;
 bool operator==(const Choices& a, const Choices& b) {
   const auto fields = [](const Choices& c) {
     return std::tie(c.engine, c.mc, c.nc, c.kc, c.fused, c.order, c.split_k, c.threads,
-                    c.domain_chunk, c.prefetch);
+                    c.domain_chunk, c.prefetch, c.streams);
   };
   return fields(a) == fields(b);
 }
 
 Choices choices_of(const Plan& plan) {
-  return {plan.numerics.engine,       plan.mc,      plan.nc,      plan.kc,
-          plan.mc <= plan.fused_rows, plan.order,   plan.split_k, plan.threads,
-          plan.domain_chunk,          plan.prefetch};
+  return {plan.numerics.engine,       plan.mc,       plan.nc,      plan.kc,
+          plan.mc <= plan.fused_rows, plan.order,    plan.split_k, plan.threads,
+          plan.domain_chunk,          plan.prefetch, plan.streams};
 }
 
 bool is_in_range(const Choices& choices) {
@@ -49,6 +49,7 @@ std::optional<Plan> plan_from(const Choices& choices, const Problem& problem,
   plan.threads = std::min(choices.threads, available_threads(problem, machine));
   plan.domain_chunk = choices.domain_chunk;
   if (choices.prefetch != 0) plan.prefetch = choices.prefetch;
+  plan.streams = choices.streams.value_or(plan.streams) && may_stream(problem, plan.numerics);
   plan.tuned = true;
   return plan;
 }

@@ -30,7 +30,8 @@ struct Choices {
   bool split_k;
   int threads;
   int32_t domain_chunk;
-  int32_t prefetch;  // 0 is the target's, as in a table that has none
+  int32_t prefetch;                            // 0 is the target's, as in a table that has none
+  std::optional<bool> streams = std::nullopt;  // likewise
 };
 
 bool operator==(const Choices& a, const Choices& b);

@@ -80,31 +80,35 @@ Choices read_choices(const Json& plan) {
   const auto size = [&](const char* name) {
     return static_cast<int32_t>(integer_member(plan, name, 0, kLargest));
   };
-  const Choices choices{&engine_named("engine", text_member(plan, "engine")),
-                        size("mc"),
-                        size("nc"),
-                        size("kc"),
-                        flag_member(plan, "fused"),
-                        order_named("order", text_member(plan, "order")),
-                        flag_member(plan, "split_k"),
-                        size("threads"),
-                        size("domain_chunk"),
-                        plan.contains("prefetch") ? size("prefetch") : 0};
+  const Choices choices{
+      &engine_named("engine", text_member(plan, "engine")),
+      size("mc"),
+      size("nc"),
+      size("kc"),
+      flag_member(plan, "fused"),
+      order_named("order", text_member(plan, "order")),
+      flag_member(plan, "split_k"),
+      size("threads"),
+      size("domain_chunk"),
+      plan.contains("prefetch") ? size("prefetch") : 0,
+      plan.contains("streams") ? std::optional(flag_member(plan, "streams")) : std::nullopt};
   if (!is_in_range(choices)) refuse("the plan ", write_choices(choices).dump(), " is out of range");
   return choices;
 }
 
 Json write_choices(const Choices& choices) {
-  return {{"engine", name_of(*choices.engine)},
-          {"mc", choices.mc},
-          {"nc", choices.nc},
-          {"kc", choices.kc},
-          {"fused", choices.fused},
-          {"order", name_of(choices.order)},
-          {"split_k", choices.split_k},
-          {"threads", choices.threads},
-          {"domain_chunk", choices.domain_chunk},
-          {"prefetch", choices.prefetch}};
+  Json plan = {{"engine", name_of(*choices.engine)},
+               {"mc", choices.mc},
+               {"nc", choices.nc},
+               {"kc", choices.kc},
+               {"fused", choices.fused},
+               {"order", name_of(choices.order)},
+               {"split_k", choices.split_k},
+               {"threads", choices.threads},
+               {"domain_chunk", choices.domain_chunk},
+               {"prefetch", choices.prefetch}};
+  if (choices.streams) plan["streams"] = *choices.streams;
+  return plan;
 }
 
 TuningTable parse_tuning_table(std::string_view text, std::string_view cpu) {

@@ -12,14 +12,10 @@ using kernel::Product;
 
 constexpr int kOutlierBatch = 64;
 
-// A tuned plan may have left the sizes that the streaming kernel takes, and generated code may have
-// brought a kernel of its own.
-bool streams(const Setup& setup) {
-  const Plan& plan = setup.plan;
+// A tuned plan may have left the sizes that the streaming kernel takes.
+bool streams(const Plan& plan) {
   return plan.streams && plan.mc <= plan.fused_rows &&
-         plan.nc <= kernel::kMostStreamPanels * kPanel &&
-         setup.stages.fused ==
-             built_multiply_stages(*plan.numerics.engine, setup.problem.format)->fused;
+         plan.nc <= kernel::kMostStreamPanels * kPanel;
 }
 
 }  // namespace
@@ -35,7 +31,7 @@ TileProduct::TileProduct(const Setup& setup, const ConvertedX& x, ScratchLayout&
   floats_per_weight_ = round_up(plan.mc, engine.uses_tiles() ? kernel::kTileRows : 1) * ldc_;
   total_ = per_thread.add<float>(sum_floats());
   partial_ = per_thread.add<float>(floats_per_weight_);
-  if (streams(setup)) {
+  if (streams(plan)) {
     stream_ = built_stream_kernel(engine, setup.problem.format);
     streamed_ = per_thread.add<float>(plan.numerics.segments * floats_per_weight_);
   }

@@ -3,6 +3,7 @@
 
 #include "base/registry.h"
 #include "plan/planner.h"
+#include "plan/tuning_json.h"
 #include "suite.h"
 #include "tables.h"
 
@@ -56,6 +57,30 @@ TEST_P(Streaming, IsRightAndKeepsTheBits) {
       }
     }
   }
+}
+
+TEST(StreamingPlan, IsATunedChoiceOnEveryTarget) {
+  if (built_data_stages(Isa::kAvx2) == nullptr) GTEST_SKIP() << "built without AVX2";
+  Machine machine;
+  machine.isas = isas_up_to(Isa::kAvx2);
+  Problem problem;
+  problem.m = 1;
+  problem.n = problem.depth = 2048;
+  problem.precision = Precision::kBf16;
+  for (const bool is_default : {false, true}) {
+    machine.target = target_named("target", is_default ? "zen3" : "skylake");
+    const std::vector<Plan> plans = candidate_plans(problem, machine);
+    ASSERT_EQ(plans.front().streams, is_default);
+    Choices choices = read_choices(write_choices(choices_of(plans.back())));
+    EXPECT_EQ(plan_from(choices, problem, machine).value_or(plans.front()).streams, !is_default);
+    choices.streams.reset();  // as in a table that has no such member
+    EXPECT_EQ(plan_from(choices, problem, machine).value_or(plans.back()).streams, is_default);
+  }
+
+  Choices choices = choices_of(make_plan(problem, machine));
+  const Plan streaming = make_plan(problem, machine);
+  problem.has_zeros = true;  // the table's key does not tell
+  EXPECT_FALSE(plan_from(choices, problem, machine).value_or(streaming).streams);
 }
 
 TEST(StreamingPlan, ComesBeforeAFoldWhereItServes) {

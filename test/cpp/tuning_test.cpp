@@ -59,8 +59,17 @@ TEST(Tuning, Version1StillReads) {
   Runner runner(call, tuned(fixture()));
   const Plan plan = runner.default_plan();
   EXPECT_TRUE(plan.tuned);
-  const Choices written{&engine_named("engine", "portable fp32"), 6,    48, 384, false,
-                        order_named("order", "horizontal"),       true, 2,  3,   16384};
+  const Choices written{&engine_named("engine", "portable fp32"),
+                        6,
+                        48,
+                        384,
+                        false,
+                        order_named("order", "horizontal"),
+                        true,
+                        2,
+                        3,
+                        16384,
+                        false};
   EXPECT_TRUE(choices_of(plan) == written);
   runner.run(plan);
   EXPECT_EQ(find_error(call.y, Reference(call)), "");
