@@ -8,6 +8,7 @@
 #include "base/parallel.h"
 #include "base/rounding.h"
 #include "plan/schedule.h"
+#include "runtime/prefetch.h"
 #include "weight/elements.h"
 
 namespace woq::program {
@@ -58,6 +59,34 @@ bool compute_exactly(const Elements& e) {
   }
   return true;
 }
+
+// A recurrence's state has left the caches since the last token, and a prompt never fit them. So
+// the next chunk of the largest operand is fetched meanwhile, a share before each instruction.
+class NextChunk {
+ public:
+  NextChunk(const LoopStep& loop, const int64_t* arguments) {
+    for (const Instruction& one : loop.instructions) {
+      const Operand& operand = one.operands[0];
+      if (operand.place != Place::kArgument || one.part_dimension < 0) continue;
+      const int64_t bytes = loop.chunk * operand.strides[one.part_dimension];
+      if (bytes <= bytes_ || bytes > kMostBytes) continue;
+      first_ = address_of(operand, arguments);
+      bytes_ = bytes;
+      share_ = round_up(bytes / static_cast<int64_t>(loop.instructions.size()), kernel::kLineBytes);
+    }
+  }
+
+  void fetch(int64_t task, int64_t instruction) const {
+    prefetch_bytes</*kToL1=*/false>(first_, task * bytes_ + instruction * share_, share_);
+  }
+
+ private:
+  static constexpr int64_t kMostBytes = int64_t{128} << 10;  // a quarter of the smallest L2
+
+  const std::byte* first_ = nullptr;
+  int64_t bytes_ = 0;
+  int64_t share_ = 0;
+};
 
 // One thread's run of a loop's parts.
 class Chunk {
@@ -138,6 +167,7 @@ void run_loop(const LoopStep& loop, const int64_t* arguments, const Stages& stag
   // own cache. Long ones go to whichever thread is free, since cores differ in speed.
   const int64_t runs = std::clamp<int64_t>(load.operations / kOperationsInARun, used,
                                            std::max<int64_t>(load.tasks, used));
+  const NextChunk next(loop, arguments);
   std::atomic<int64_t> taken{0};
   run_team(used, threads, [&](Teammate self) {
     const int64_t count = runs > used ? runs : self.team_size;
@@ -146,7 +176,11 @@ void run_loop(const LoopStep& loop, const int64_t* arguments, const Stages& stag
       for (int64_t task = mine.begin; task < mine.end; ++task) {
         const Span parts{task * loop.chunk, std::min((task + 1) * loop.chunk, loop.parts)};
         const Chunk chunk(parts, arguments, locals + self.index * local_bytes, stages);
-        for (const Instruction& instruction : loop.instructions) chunk.run(instruction);
+        int64_t done = 0;
+        for (const Instruction& instruction : loop.instructions) {
+          if (task + 1 < mine.end) next.fetch(task + 1, done++);
+          chunk.run(instruction);
+        }
       }
     }
   });

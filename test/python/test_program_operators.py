@@ -1,5 +1,6 @@
 """Functions of tensors as programs, against the same functions in float64."""
 
+import math
 import random
 
 import pytest
@@ -214,6 +215,35 @@ def test_an_epilogue_has_the_bits_of_separate_steps(name, dtype, formats, monkey
         assert ((actual - exact).abs() <= 0.03 * (1 + exact.abs())).all()
 
 
+COLUMNS = {
+    "last": (lambda y: y[..., -1] * 2, True),
+    "first": (lambda y: y[..., 0] + y.new_ones(()), True),
+    "of some rows": (lambda y: y[1:, 5::3, 1] * 2, True),
+    "summed": (lambda y: y[..., 2].sum(0), True),
+    "two": (lambda y: y[..., 1:] * 2, False),
+    "two readers": (lambda y: y[..., 0] * 2 + y[..., 2], False),
+    "a diagonal": (lambda y: y.flatten()[::4] * 2, False),
+}
+
+
+@pytest.mark.parametrize("channels", [8, 4096])
+@pytest.mark.parametrize("name", COLUMNS)
+def test_only_the_column_that_is_read_is_computed(name, channels):
+    take, is_narrowed = COLUMNS[name]
+
+    def function(x, weight):
+        return take(F.conv1d(x, weight, groups=channels))
+
+    x = torch.randint(-3, 4, (2, channels, 7)).float()
+    weight = torch.randint(-3, 4, (channels, 1, 5)).float()
+    actual, executable = as_program(function, x, weight)
+    assert actual.double().equal(function(x.double(), weight.double()))
+    words = next(line for line in executable.segments[0].text.split("\n") if "sum" in line).split()
+    rank = words.index("float32") + 1
+    sizes = words[rank + 1 :][: int(words[rank])]
+    assert math.prod(map(int, sizes)) == 2 * channels * 5 * (1 if is_narrowed else 3)
+
+
 def random_function(seed):
     """Whole numbers stay exact in any order of summing, so that every bit can be compared."""
     steps = [
@@ -232,6 +262,7 @@ def random_function(seed):
         lambda x, y: torch.cat((x[:, 1:], y[:, :1]), 1),
         lambda x, y: (x.clamp(-3, 3) @ y.clamp(-1, 1).mT @ y.clamp(-1, 1)).clamp(-9, 9),
         lambda x, y: x + y[:, :1, :1] * 2,
+        lambda x, y: x - (y + x).clamp(-9, 9)[..., -2:-1],
         lambda x, y: x.clamp_(-4, 4),
         lambda x, y: x.copy_(y.clamp(-5, 5) + 1),
         lambda x, y: x.copy_(y.clone()),

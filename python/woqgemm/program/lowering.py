@@ -49,7 +49,7 @@ class Executable:
 
         items = self._translate(graph.nodes)
         items = passes.combine_instructions(passes.drop_unread(items, self._sizes), self._sizes)
-        items = passes.skip_copies(items, self._sizes)
+        items = passes.drop_unread_columns(passes.skip_copies(items, self._sizes), self._sizes)
         if last_of is not None:
             items = passes.keep_last_token(
                 items, last_of.tokens, self.slots, dict(last_of.token_bytes)

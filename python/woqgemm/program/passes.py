@@ -23,6 +23,45 @@ def drop_unread(items: Sequence[Any], temporary: Collection[int]) -> list[Any]:
     return kept[::-1]
 
 
+def drop_unread_columns(items: Sequence[Any], temporary: Collection[int]) -> list[Any]:
+    """Computes only that place along a result's last dimension which its one reader takes.
+
+    A step of a causal convolution makes two outputs for each channel, and keeps the last.
+    """
+    uses = Counter(view.buffer for item in items for view in (*item.reads, *item.writes))
+    result, made_at = list(items), {}
+    for i, item in enumerate(items):
+        if not isinstance(item, Instruction) or item.takes_matrices:
+            continue
+        for view in item.reads:
+            if (at := made_at.get(view.buffer)) is None:
+                continue
+            first = result[at]
+            out, size = first.out, view.dtype.itemsize
+            dims = [d for d, n in enumerate(out.sizes) if n > 1 and out.strides[d] == 1]
+            if len(dims) != 1 or out.offset or out.dtype != view.dtype or view.offset % size:
+                continue
+            count = out.sizes[dims[0]]
+            row, column = divmod(view.offset // size, count)
+            old = [v.narrowed(dims[0], column, 1) for v in (out, *first.reads)]
+            new = [_every(count, old[0], 0), _every(count, view, row * size)]
+            if new[0] and new[1]:
+                result[at] = first.with_views((new[0], *old[1:]))
+                views = (result[i].out, *result[i].reads)
+                result[i] = result[i].with_views(new[1] if v == view else v for v in views)
+        if item.out.buffer in temporary and uses[item.out.buffer] == 2:
+            made_at[item.out.buffer] = i
+    return result
+
+
+def _every(count: int, view: View, offset: int) -> View | None:
+    """The same view of a buffer that keeps one element in `count`, if it reads no other."""
+    strides = [stride * (size > 1) for size, stride in zip(view.sizes, view.strides, strict=True)]
+    if any(stride % count for stride in strides):
+        return None
+    return view._replace(offset=offset, strides=tuple(stride // count for stride in strides))
+
+
 def keep_last_token(
     items: Sequence[Any], tokens: int, results: Collection[int], wanted: dict[int, int]
 ) -> list[Any]:
