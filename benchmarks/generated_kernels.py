@@ -32,7 +32,7 @@ def compile_with(function, example, *, own):
 
     torch._dynamo.reset()
     start = time.perf_counter()
-    with patch.object(source, "pays_to_specialize", lambda spec: own):
+    with patch.object(source, "pays_to_specialize", lambda *_: own):
         torch.compile(function, backend=keep, dynamic=False)(*example)
     return graphs[0][0], time.perf_counter() - start
 

@@ -338,6 +338,7 @@ def test_the_runtime_reads_aten_int4_as_any_isa_packs_it(order, width, halves, n
     ("format", "options"),
     [
         ("q2_k", {}),
+        ("nvfp4", {}),  # which no CPU streams
         pytest.param("int8", {"group_size": 16, "symmetric": False}, marks=pytest.mark.slow),
         pytest.param("q4_1", {}, marks=pytest.mark.slow),
     ],
@@ -360,7 +361,8 @@ def test_the_micro_kernels_that_are_reported_are_the_ones_that_run(monkeypatch, 
     y = compiled(WoqLinear(weight), options={"fx_graph_cache": False})(x)
     [entry] = woqgemm.report()
     own = "micro-kernels of its own" in entry.reason
-    assert own == (weight.group_size == 16)
+    streams = "streaming" in woqgemm.explain(weight.pack())
+    assert own == (weight.group_size == 16 and not streams)
     assert_within_rounding(y, (1 + own) * x.double() @ dequantize(weight).T)
 
 

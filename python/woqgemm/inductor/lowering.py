@@ -103,7 +103,8 @@ class _JobTemplate:
         # Contraction would change the bits, which the library's own micro-kernels then keep.
         may = config.cpp.enable_floating_point_contract_flag == "off"
         may &= all("packed" in operands for operands in self.operands)
-        self.specs = [s for s in specs if may and source.pays_to_specialize(s)]
+        problem = job.problem(x.get_dtype())
+        self.specs = [s for s in specs if may and source.pays_to_specialize(s, problem)]
 
         m, dtype = self.x.get_size()[0], getattr(torch, job.out_dtype)
         layouts = [ir.FixedLayout(_CPU, dtype, [m, sympy.Integer(layer.n)]) for layer in job.layers]

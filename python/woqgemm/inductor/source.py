@@ -12,6 +12,7 @@ from woqgemm.codegen import FORMATS, KernelSpec, render, render_micro_kernels
 from woqgemm.core.names import PRECISIONS
 from woqgemm.graph.job import DTYPES, Job, dtype_name
 from woqgemm.tuning import native
+from woqgemm.tuning.problem import Problem
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,13 @@ class Unit:
         )
 
 
-def pays_to_specialize(spec: KernelSpec) -> bool:
-    """A group of one step has no loop. Nothing else gains: see benchmarks/generated_kernels.py."""
-    return spec.group_size % 32 == 16 and bool(spec.engine.register_panels)
+def pays_to_specialize(spec: KernelSpec, problem: Problem) -> bool:
+    """A group of one step has no loop. Nothing else gains: see benchmarks/generated_kernels.py.
+
+    The streaming kernel is faster still, where the planner takes it.
+    """
+    has_no_loop = spec.group_size % 32 == 16 and bool(spec.engine.register_panels)
+    return has_no_loop and not native.candidates(problem)["plans"][0]["streams"]
 
 
 def specs_for(job: Job, x_dtype: torch.dtype, isa: str | None = None) -> list[KernelSpec]:

@@ -45,7 +45,7 @@ def _chain(step: Any, following: Sequence[Any]) -> Iterator[Instruction]:
     known = {y.shaped((rows * cols,), (1,)) for y in step.writes}
     used = {view.buffer for view in (*step.reads, *step.writes)}
     for item in following:
-        if not isinstance(item, Instruction) or item.operation in ("sum", "largest"):
+        if not isinstance(item, Instruction) or item.may_reduce:
             return
         flat = item.merged()
         is_dense = flat.out[3:] == ((rows * cols,), (1,)) and flat.out.dtype in native.FLOATS

@@ -86,7 +86,7 @@ class Translator:
         merged = instruction.merged()
         _require(len(merged.out.sizes) < native.MAX_RANK, "its strides have too many dimensions")
         reduced = sum(not stride for stride in merged.out.strides)
-        _require(reduced <= (operation in ("sum", "largest")), "it reduces scattered dimensions")
+        _require(reduced <= instruction.may_reduce, "it reduces scattered dimensions")
         if out.numel:
             self._add(instruction)
 

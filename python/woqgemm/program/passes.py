@@ -29,7 +29,8 @@ def drop_unread_columns(items: Sequence[Any], temporary: Collection[int]) -> lis
     A step of a causal convolution makes two outputs for each channel, and keeps the last.
     """
     uses = Counter(view.buffer for item in items for view in (*item.reads, *item.writes))
-    result, made_at = list(items), {}
+    result = list(items)
+    made_at: dict[int, int] = {}
     for i, item in enumerate(items):
         if not isinstance(item, Instruction) or item.takes_matrices:
             continue

@@ -35,6 +35,10 @@ class Instruction(NamedTuple):
         return self.operation in ("matrix_product", "solve_lower")
 
     @property
+    def may_reduce(self) -> bool:
+        return self.operation in ("sum", "largest")
+
+    @property
     def free_rank(self) -> int:
         """How many of the first dimensions may be merged, divided and reordered."""
         return len(self.out.sizes) - 2 * self.takes_matrices
