@@ -38,6 +38,7 @@ struct StreamProduct {
   int32_t depth;
   int32_t segment;
   int32_t strip;  // as in Product
+  bool prefetches_to_l1;
 };
 
 using StreamKernel = void (*)(const StreamProduct& product);

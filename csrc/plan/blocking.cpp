@@ -88,6 +88,7 @@ Plan block_for_caches(const Problem& problem, const Numerics& numerics, const Ma
   const int bits = info_of(problem.format).bits;
   const bool wide = bits >= 6 && problem.m <= (bits == 8 ? target.wide_rows : 1);
   plan.prefetch = wide ? target.wide_prefetch : target.prefetch;
+  plan.streams_to_l1 = target.streams_to_l1;
   if (engine.uses_tiles()) {
     block_for_tiles(problem, machine, plan);
     return plan;

@@ -67,6 +67,7 @@ struct Plan {
   bool split_k = false;           // the tiles of a last, partial wave are shared out by segment
   bool split_every_tile = false;  // only for benchmarks: it has no bound on its workspace
   bool streams = false;           // few rows take the streaming kernel, if it serves the weight
+  bool streams_to_l1 = false;     // see Target
   int threads = 1;
   int32_t domain_chunk = 0;  // neighbouring tiles that go to one domain; 0 is its whole share
   bool tuned = false;        // it comes from the tuning table

@@ -10,22 +10,23 @@ namespace woq {
 namespace {
 
 // The streaming kernel reads one stream a thread, which is best on Zen 4 and 5. Skylake needs more.
+// Prefetching it into L1 gains up to 7% on Zen 5, and lost in a trial on Zen 4.
 // From Zen 4 on, vdpbf16ps issues as often as a multiply-add and makes twice the products. Intel's
 // cores split it into several operations, and gain nothing. They also add 512 bits only on the
 // ports that multiply.
 // clang-format off
 constexpr Target kTargets[] = {
-    // name              measured streamed  panels prefetch wide   rows fused fp32 words         bytes         winograd columns memory region bf16
-    {"default",          false,   0,        4,     16384,   512,   1,   8,    8,   {18, 18, 9},  {18, 18, 9},  0,       256,    6,     7000,  false},
-    {"zen2",             false,   8,        4,     16384,   512,   1,   8,    8,   {18, 18, 9},  {18, 18, 9},  0,       256,    5,     7000,  false},
-    {"zen3",             true,    8,        4,     16384,   512,   1,   8,    8,   {18, 18, 9},  {18, 18, 9},  0,       256,    6,     7000,  false},
-    {"zen4",             true,    21,       4,     16384,   16384, 1,   32,   16,  {33, 33, 22}, {33, 33, 22}, 64,      256,    4.5,   7000,  true},
-    {"zen5",             true,    24,       4,     16384,   2048,  4,   24,   12,  {10, 25, 13}, {10, 40, 20}, 48,      256,    5,     7000,  true},
-    {"skylake",          true,    0,        4,     16384,   16384, 1,   12,   8,   {16, 16, 10}, {16, 16, 10}, 0,       256,    4,     7000,  false},
-    {"ice-lake",         true,    0,        4,     16384,   1024,  3,   8,    8,   {14, 14, 10}, {24, 24, 14}, 0,       256,    4.5,   7000,  false},
-    {"sapphire-rapids",  false,   0,        4,     16384,   1024,  3,   8,    8,   {14, 14, 10}, {24, 24, 14}, 0,       256,    3.5,   9000,  false},
-    {"granite-rapids",   false,   0,        4,     16384,   1024,  3,   8,    8,   {14, 14, 10}, {24, 24, 14}, 0,       256,    3.5,   9000,  false},
-    {"alder-lake",       false,   0,        4,     16384,   16384, 1,   8,    8,   {14, 14, 7},  {14, 14, 7},  0,       256,    6,     7000,  false},
+    // name              measured streamed  to L1  panels prefetch wide   rows fused fp32 words         bytes         winograd columns memory region bf16
+    {"default",          false,   0,        false, 4,     16384,   512,   1,   8,    8,   {18, 18, 9},  {18, 18, 9},  0,       256,    6,     7000,  false},
+    {"zen2",             false,   8,        false, 4,     16384,   512,   1,   8,    8,   {18, 18, 9},  {18, 18, 9},  0,       256,    5,     7000,  false},
+    {"zen3",             true,    8,        false, 4,     16384,   512,   1,   8,    8,   {18, 18, 9},  {18, 18, 9},  0,       256,    6,     7000,  false},
+    {"zen4",             true,    21,       false, 4,     16384,   16384, 1,   32,   16,  {33, 33, 22}, {33, 33, 22}, 64,      256,    4.5,   7000,  true},
+    {"zen5",             true,    24,       true,  4,     16384,   2048,  4,   24,   12,  {10, 25, 13}, {10, 40, 20}, 48,      256,    5,     7000,  true},
+    {"skylake",          true,    0,        false, 4,     16384,   16384, 1,   12,   8,   {16, 16, 10}, {16, 16, 10}, 0,       256,    4,     7000,  false},
+    {"ice-lake",         true,    0,        false, 4,     16384,   1024,  3,   8,    8,   {14, 14, 10}, {24, 24, 14}, 0,       256,    4.5,   7000,  false},
+    {"sapphire-rapids",  false,   0,        false, 4,     16384,   1024,  3,   8,    8,   {14, 14, 10}, {24, 24, 14}, 0,       256,    3.5,   9000,  false},
+    {"granite-rapids",   false,   0,        false, 4,     16384,   1024,  3,   8,    8,   {14, 14, 10}, {24, 24, 14}, 0,       256,    3.5,   9000,  false},
+    {"alder-lake",       false,   0,        false, 4,     16384,   16384, 1,   8,    8,   {14, 14, 7},  {14, 14, 7},  0,       256,    6,     7000,  false},
 };
 // clang-format on
 

@@ -18,11 +18,12 @@ struct Target {
   bool measured;  // on such a CPU; the others are derived from their neighbours and from manuals
 
   // Few rows of x.
-  int streamed_rows;  // no fold beats the streaming kernel up to here; 0 leaves that kernel unused
-  int panels;         // that the other few-row kernel reads side by side: 1, 2 or 4
-  int prefetch;       // the most bytes that a stream asks for ahead
-  int wide_prefetch;  // the same for codes of 6 bits or more, which wait for memory alone
-  int wide_rows;      // codes of 8 bits do so up to here, and the others with one row
+  int streamed_rows;   // no fold beats the streaming kernel up to here; 0 leaves that kernel unused
+  bool streams_to_l1;  // it prefetches into L1, and not only L2
+  int panels;          // that the other few-row kernel reads side by side: 1, 2 or 4
+  int prefetch;        // the most bytes that a stream asks for ahead
+  int wide_prefetch;   // the same for codes of 6 bits or more, which wait for memory alone
+  int wide_rows;       // codes of 8 bits do so up to here, and the others with one row
 
   // Crossovers, in rows of x.
   int fused_rows;       // up to here, codes are decoded in registers

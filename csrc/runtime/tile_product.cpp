@@ -247,7 +247,8 @@ void TileProduct::stream(const Tile& tile, const WeightView& weight, float* tota
            panels,
            static_cast<int32_t>(layout.depth),
            static_cast<int32_t>(numerics.segment),
-           numerics.strip});
+           numerics.strip,
+           setup_.plan.streams_to_l1});
 
   // Outliers and suspects are few. Only they need the parameters in fp32.
   const float* parts[kMaxSegments];

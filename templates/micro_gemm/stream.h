@@ -48,6 +48,17 @@ struct StreamPass {
   int64_t step_bytes;  // to prefetch for each kStreamStep
 };
 
+// Every other one of kLines lines, from line `which`.
+template <int kLines, bool kToL1>
+WOQ_INLINE void prefetch_half(const std::byte* first, int which) {
+  WOQ_UNROLL
+  for (int i = 0; i < (kLines + 1) / 2; ++i) {
+    const int line = 2 * i + which;
+    if (line >= kLines) break;
+    kToL1 ? prefetch_to_l1(first, line * kLineBytes) : prefetch_to_l2(first, line * kLineBytes);
+  }
+}
+
 // Only a few rows are slow enough to gain from two panels that share each broadcast of x.
 constexpr int stream_panels(int rows) { return kLanes == kPanel && rows > 1 ? 2 : 1; }
 
@@ -69,6 +80,7 @@ __attribute__((noinline)) void stream_segment(const StreamProduct& p, StreamPass
   const int64_t gap = pass.gap * p.panel_bytes;
   const Format format(p, panel);
   const int64_t step_bytes = pass.step_bytes;
+  const bool to_l1 = p.prefetches_to_l1;
   const std::byte* wanted = as<const std::byte*>(as<intptr_t>(p.b) + pass.wanted);
   int64_t k = int64_t{segment} * p.segment;
   const int64_t k_end = smaller<int64_t>(k + p.segment, p.depth);
@@ -109,10 +121,8 @@ __attribute__((noinline)) void stream_segment(const StreamProduct& p, StreamPass
     const auto add_half = [&](int which) __attribute__((always_inline)) {
       StreamSource<Codes, kPanels> source{{codes, kLineBytes, 0}, gap};
       if (which == 1) source.cursor.advance(kLineBytes);
-      WOQ_UNROLL
-      for (int i = 0; i < (kLines + 1) / 2; ++i) {
-        if (2 * i + which < kLines) prefetch_to_l2(wanted, (2 * i + which) * kLineBytes);
-      }
+      to_l1 ? prefetch_half<kLines, true>(wanted, which)
+            : prefetch_half<kLines, false>(wanted, which);
       accumulate_step(sums, Rows<kRows>(a, lda), source);
       a += kStep * kValueBytes;
       if (which == 0) return;
