@@ -187,7 +187,7 @@ int64_t least_rows(const Engine& engine, const Problem& problem, const Machine& 
 
 const Engine& choose_engine(const Problem& problem, const Machine& machine) {
   // One engine for every M is chosen for a middling one.
-  const int64_t m = problem.batch_invariant ? 64 : std::max<int64_t>(problem.m, 1);
+  const int64_t m = problem.batch_invariant ? 64 : std::max<int64_t>(problem.mean_rows(), 1);
   const Engine* best = &kEngines[0];  // portable fp32 serves everything
   double least = cycles_for(problem, *best, static_cast<double>(m));
   for (const Engine& engine : kEngines) {

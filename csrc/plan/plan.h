@@ -34,11 +34,17 @@ struct Problem {
   Precision precision = Precision::kAuto;
   bool batch_invariant = false;
   int threads = 1;  // the most that the caller allows
+  // How many fewer rows than m the layers have on average, as a mixture's experts do.
+  int64_t mean_shortfall = 0;
+
+  // One engine serves them all, so this decides which.
+  int64_t mean_rows() const { return m - mean_shortfall; }
 
   // Plans are remembered by these, so every field is among them.
   auto fields() const {
     return std::tie(m, n, depth, format, group_size, has_zeros, has_offsets, reordered, storage,
-                    x_dtype, y_dtype, x_is_mxfp4, precision, batch_invariant, threads);
+                    x_dtype, y_dtype, x_is_mxfp4, precision, batch_invariant, threads,
+                    mean_shortfall);
   }
 };
 

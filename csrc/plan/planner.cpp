@@ -28,7 +28,8 @@ const Engine& rank_engines(const Problem& problem, const Machine& machine) {
   for (const Engine& engine : kEngines) {
     const double peak = machine.tuning->peak_of(engine);
     if (to_beat > 0 && peak > to_beat && !engine.uses_tiles() &&
-        problem.m >= least_rows(engine, problem, machine) && can_serve(engine, problem, machine)) {
+        problem.mean_rows() >= least_rows(engine, problem, machine) &&
+        can_serve(engine, problem, machine)) {
       best = &engine;
       to_beat = peak;
     }

@@ -129,8 +129,12 @@ Problem problem_of(const Job& job) {
   problem.precision = job.precision;
   problem.batch_invariant = job.batch_invariant;
   problem.threads = usable_threads(job.threads);
+  int64_t all_rows = 0;
+  int64_t busy_layers = 0;
   for (const Layer* layer = job.layers; layer != job.layers + job.layer_count; ++layer) {
     const int64_t rows = job.row_end(*layer) - layer->row_begin;
+    all_rows += rows;
+    busy_layers += rows > 0 ? 1 : 0;
     problem.m = std::max(problem.m, rows);
     if (rows > 0 || job.layer_count == 1) problem.n += layer->weights[0]->n();
     for (int i = 0; i < layer->weight_count(); ++i) {
@@ -140,6 +144,7 @@ Problem problem_of(const Job& job) {
       problem.storage = std::max(problem.storage, storage_of(weight));
     }
   }
+  if (busy_layers != 0) problem.mean_shortfall = problem.m - all_rows / busy_layers;
   return problem;
 }
 

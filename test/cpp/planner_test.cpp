@@ -371,6 +371,17 @@ TEST(Targets, WinogradsInnerProductServesOnlyCoresWithSpareAdders) {
   EXPECT_EQ(engine("ice-lake", 512, 0), "avx512_vnni int16");
 }
 
+TEST(Targets, OneBusyExpertDoesNotMakeTheOthersPayForAFold) {
+  Machine machine = described(1);
+  machine.isas = isas_up_to(Isa::kAvx512Vnni);
+  machine.target = target_named("target", "zen5");
+  Problem asked = problem(100, 4096, 4096, 1);
+  asked.group_size = 32;
+  EXPECT_TRUE(make_plan(asked, machine).numerics.engine->folds());
+  asked.mean_shortfall = 92;
+  EXPECT_FALSE(make_plan(asked, machine).numerics.engine->folds());
+}
+
 TEST(Targets, OffsetsStayInRegistersUntilTheirArithmeticFolds) {
   Machine machine = described(1);
   machine.isas = isas_up_to(Isa::kAvx512Vnni);
