@@ -15,8 +15,8 @@ template <bool kToL1 = true>
 void prefetch_bytes(const std::byte* base, int64_t offset, int64_t bytes) {
   const intptr_t first = reinterpret_cast<intptr_t>(base) + offset;
   for (intptr_t at = first; at < first + bytes; at += kernel::kLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(at), 0,
-                       kToL1 ? 3 : 2);  // NOLINT(*-no-int-to-ptr)
+    const auto* line = reinterpret_cast<const void*>(at);  // NOLINT(*-no-int-to-ptr)
+    __builtin_prefetch(line, 0, kToL1 ? 3 : 2);
   }
   asm volatile("");  // GCC drops calls to a function that does nothing but prefetch
 }
