@@ -67,8 +67,8 @@ std::string_view extended_isa(std::string_view isa) {
 }
 
 const Engine* find_engine(std::string_view isa, std::string_view arithmetic) {
-  arithmetic.remove_prefix(arithmetic.rfind('_') +
-                           1);  // a fold multiplies with the same instruction
+  // A fold multiplies with the same instruction.
+  arithmetic.remove_prefix(arithmetic.rfind('_') + 1);
   for (; !isa.empty(); isa = extended_isa(isa)) {
     for (const Engine& engine : kEngines) {
       if (engine.isa == isa && engine.arithmetic == arithmetic) return &engine;

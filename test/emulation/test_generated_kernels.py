@@ -36,6 +36,7 @@ LAYERS = (
     Layer("int8", None, torch.bfloat16, "auto", "amx_bf16"),
     Layer("int4", 32, torch.bfloat16, "auto", "amx_folded_bf16"),
     Layer("int8", None, torch.float16, "int8", "amx_int8"),
+    Layer("int4", 32, torch.float32, "int8", "amx_folded_bf16"),
     Layer("int4", 32, torch.float32, "int8", "amx_folded_int8"),
     Layer("nf4", 64, torch.float32, "auto", "avx512_fp32"),
 )

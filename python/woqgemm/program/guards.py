@@ -40,11 +40,9 @@ class Guards:
         self._addresses: list[int] = []
         self._shaped: list[Tensor] = []
         self._layouts: list[Any] = []
-        self._looked_at: list[Any] = []
 
     def watch_container(self, container: Any) -> None:
         """A dict, a list or a set."""
-        self._looked_at.append(container)
         if not container:
             self._empty.append(container)
         elif isinstance(container, dict):
@@ -56,7 +54,6 @@ class Guards:
     def watch_names(self, namespace: dict[str, Any]) -> dict[str, Any]:
         """Returns a dict for the caller to fill: each name that matters, with its value."""
         names: dict[str, Any] = {}
-        self._looked_at.append(namespace)
         self._watch_dict(namespace, False, names)
         return names
 
@@ -66,12 +63,10 @@ class Guards:
         self._contents.append((whole, contents))
 
     def watch_type(self, value: Any) -> None:
-        self._looked_at.append(value)
         self._objects.append(value)
         self._types.append(type(value))
 
     def watch_code(self, function: types.FunctionType) -> None:
-        self._looked_at.append(function)
         self._functions.append(function)
         self._codes.append(function.__code__)
 
@@ -83,7 +78,6 @@ class Guards:
     def watch_tensors(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             if not any(tensor is known for known in self.tensors):
-                self._looked_at.append(tensor)
                 self.tensors.append(tensor)
                 self._addresses.append(tensor.data_ptr())
                 if tensor.dtype != torch.uint8 or tensor.dim() != 1:  # a packed weight has a tag
@@ -91,9 +85,16 @@ class Guards:
                     self._layouts.append((_LAYOUT(tensor), tensor.stride()))
 
     def hold(self) -> bool:
-        # A token's weights push all this out of the caches. Copying a list touches each of its
-        # items in so short a loop that their misses overlap, which those of the checks do not.
-        self._looked_at.copy()
+        # A token's weights push all this out of the caches. Joining the lists touches each
+        # item in so short a loop that their misses overlap, which those of the checks do not.
+        _ = [
+            *self._dicts,
+            *self._empty,
+            *self._objects,
+            *self._functions,
+            *self._sequences,
+            *self.tensors,
+        ]
         versions = list(map(dict_version, self._dicts))
         if versions != self._versions:
             for i, version in enumerate(versions):

@@ -57,10 +57,9 @@ def drop_unread_columns(items: Sequence[Any], temporary: Collection[int]) -> lis
 
 def _every(count: int, view: View, offset: int) -> View | None:
     """The same view of a buffer that keeps one element in `count`, if it reads no other."""
-    strides = [stride * (size > 1) for size, stride in zip(view.sizes, view.strides, strict=True)]
-    if any(stride % count for stride in strides):
+    if any(stride % count for stride in view.strides):
         return None
-    return view._replace(offset=offset, strides=tuple(stride // count for stride in strides))
+    return view._replace(offset=offset, strides=tuple(stride // count for stride in view.strides))
 
 
 def keep_last_token(
